@@ -1,0 +1,62 @@
+cmake_minimum_required(VERSION 3.26)
+project(seamops VERSION 0.1.0 LANGUAGES C CXX)
+
+set(SEAMOPS_GPU AUTO CACHE STRING "GPU back end: AUTO, CUDA, HIP or NONE")
+option(SEAMOPS_BUILD_TORCH "Build the PyTorch binding" OFF)
+option(SEAMOPS_BUILD_TESTS "Build the C++ tests and the C example" OFF)
+option(SEAMOPS_WERROR "Treat warnings as errors" OFF)
+option(BUILD_SHARED_LIBS "Build a shared library" ON)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+foreach(language IN ITEMS CXX CUDA HIP)
+  set(CMAKE_${language}_STANDARD 20)
+  set(CMAKE_${language}_STANDARD_REQUIRED ON)
+  set(CMAKE_${language}_EXTENSIONS OFF)
+  set(CMAKE_${language}_VISIBILITY_PRESET hidden)
+endforeach()
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# What every source of the project is compiled with.
+add_library(seamops_options INTERFACE)
+target_include_directories(seamops_options INTERFACE include src)
+target_compile_options(seamops_options INTERFACE
+  "$<$<COMPILE_LANGUAGE:C,CXX,HIP>:-Wall;-Wextra;$<$<BOOL:${SEAMOPS_WERROR}>:-Werror>>")
+target_compile_definitions(seamops_options INTERFACE
+  SEAMOPS_VERSION="${PROJECT_VERSION}"
+  SEAMOPS_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+
+# Sources are found by name, so that a new family touches nothing here.
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
+file(GLOB_RECURSE cpu_kernel_sources CONFIGURE_DEPENDS src/*_cpu.cpp)
+file(GLOB_RECURSE gpu_kernel_sources CONFIGURE_DEPENDS src/*.cu)
+file(GLOB runtime_sources CONFIGURE_DEPENDS src/runtime/*.cpp)
+list(REMOVE_ITEM host_sources ${cpu_kernel_sources} ${runtime_sources})
+
+add_library(seamops_host OBJECT ${host_sources})
+target_link_libraries(seamops_host PRIVATE seamops_options)
+
+add_library(seamops $<TARGET_OBJECTS:seamops_host>)
+add_library(seamops::seamops ALIAS seamops)
+target_include_directories(seamops PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(seamops PRIVATE $<BUILD_INTERFACE:seamops_options>)
+target_link_options(seamops PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+
+include(cmake/Cpu.cmake)
+include(cmake/Gpu.cmake)
+
+install(TARGETS seamops LIBRARY DESTINATION lib ARCHIVE DESTINATION lib)
+install(DIRECTORY include/ DESTINATION include)
+
+if(SEAMOPS_BUILD_TORCH)
+  add_subdirectory(bindings/torch)
+endif()
+if(SEAMOPS_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+  add_subdirectory(examples)
+endif()

@@ -1,0 +1,40 @@
+// Turns the dispatcher's stack into an operator's C struct.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "host.h"
+#include "operator.h"
+
+namespace seamops::binding {
+
+class BoxedArguments {
+ public:
+  // Takes over everything on the stack, even if it then refuses an argument.
+  BoxedArguments(const Operator& op, const StableIValue* stack);
+
+  const void* c_struct() const { return struct_.data(); }
+
+  // The first tensor's. The library checks the rest against it.
+  seamops_device device() const { return tensor_count_ > 0 ? tensors_[0].device : SEAMOPS_CPU; }
+
+ private:
+  void take(const Field& field, StableIValue boxed);
+  const seamops_tensor* take_tensor(const Field& field, AtenTensorHandle handle);
+  int32_t take_choice(const Field& field, StringHandle handle);
+  seamops_dtype take_dtype(const Field& field, int32_t torch_dtype);
+
+  // Notes the first problem, to be raised when the whole stack is ours.
+  void note(const Field& field, const std::string& problem);
+
+  alignas(8) std::array<char, 16 * kMaxFields> struct_;
+  std::array<seamops_tensor, kMaxFields> tensors_;
+  std::array<OwnedTensor, kMaxFields> owners_;
+  size_t tensor_count_ = 0;
+  std::vector<std::vector<int64_t>> lists_;
+  std::string problem_;
+};
+
+}  // namespace seamops::binding

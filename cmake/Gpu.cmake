@@ -1,0 +1,68 @@
+# Finds CUDA or HIP, says which, and adds the runtime and the GPU kernels.
+
+include(CheckLanguage)
+
+string(TOUPPER "${SEAMOPS_GPU}" backend)
+if(backend STREQUAL "AUTO")
+  set(backend NONE)
+  foreach(language IN ITEMS CUDA HIP)
+    check_language(${language})
+    if(CMAKE_${language}_COMPILER)
+      set(backend ${language})
+      break()
+    endif()
+  endforeach()
+elseif(NOT backend MATCHES "^(CUDA|HIP|NONE)$")
+  message(FATAL_ERROR "SEAMOPS_GPU is '${SEAMOPS_GPU}', expected AUTO, CUDA, HIP or NONE")
+endif()
+
+if(backend STREQUAL "CUDA")
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    # This machine's cards. With none, sm_90, and sm_80 as PTX, which any later card can compile.
+    execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                    OUTPUT_VARIABLE cards ERROR_QUIET)
+    string(REGEX MATCHALL "[0-9]+\\.[0-9]" cards "${cards}")
+    string(REPLACE "." "" cards "${cards}")
+    list(REMOVE_DUPLICATES cards)
+    if(NOT cards)
+      set(cards 80-virtual 90)
+    endif()
+    set(CMAKE_CUDA_ARCHITECTURES ${cards})
+  endif()
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  find_package(CUDAToolkit 12 REQUIRED)
+  set(toolkit "${CUDAToolkit_VERSION}")
+  add_library(seamops_vendor INTERFACE)
+  target_link_libraries(seamops_vendor INTERFACE CUDA::cudart_static)
+  target_compile_options(seamops_options INTERFACE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;$<$<BOOL:${SEAMOPS_WERROR}>:-Werror=all-warnings>>")
+elseif(backend STREQUAL "HIP")
+  enable_language(HIP)
+  set(rocm "${CMAKE_HIP_COMPILER_ROCM_ROOT}")
+  find_library(SEAMOPS_HIP_LIBRARY amdhip64 HINTS "${rocm}/lib" REQUIRED)
+  file(STRINGS "${rocm}/include/hip/hip_version.h" toolkit REGEX "define HIP_VERSION_(MAJOR|MINOR)")
+  string(REGEX REPLACE "[^0-9]*([0-9]+)[^0-9]*([0-9]+)" "\\1.\\2" toolkit "${toolkit}")
+  add_library(seamops_vendor INTERFACE)
+  target_include_directories(seamops_vendor SYSTEM INTERFACE "${rocm}/include")
+  target_compile_definitions(seamops_vendor INTERFACE __HIP_PLATFORM_AMD__)
+  target_link_libraries(seamops_vendor INTERFACE "${SEAMOPS_HIP_LIBRARY}")
+  set_source_files_properties(${gpu_kernel_sources} PROPERTIES LANGUAGE HIP)
+endif()
+
+string(TOLOWER "${backend}" backend_name)
+string(REPLACE ";" " " architectures "${CMAKE_${backend}_ARCHITECTURES}")
+target_compile_definitions(seamops_options INTERFACE
+  SEAMOPS_WITH_${backend}
+  SEAMOPS_GPU_BACKEND="${backend_name}"
+  SEAMOPS_GPU_TOOLKIT="${toolkit}"
+  SEAMOPS_GPU_ARCHITECTURES="${architectures}"
+  $<$<COMPILE_LANGUAGE:CUDA,HIP>:SEAMOPS_GPU_SOURCE>)
+
+if(backend STREQUAL "NONE")
+  message(STATUS "seamops: building the CPU back end alone")
+else()
+  message(STATUS "seamops: building the CPU and ${backend} ${toolkit} back ends, for ${architectures}")
+  target_sources(seamops PRIVATE ${runtime_sources} ${gpu_kernel_sources})
+  target_link_libraries(seamops PRIVATE $<BUILD_INTERFACE:seamops_vendor>)
+endif()

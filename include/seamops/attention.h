@@ -1,0 +1,84 @@
+/* The attention prologue. docs/attention.md has the full contract; core.h the calling convention. */
+#ifndef SEAMOPS_ATTENTION_H
+#define SEAMOPS_ATTENTION_H
+
+#include "seamops/core.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+  SEAMOPS_PAIRING_NEOX = 0, /* element j with j + R/2 */
+  SEAMOPS_PAIRING_GPTJ = 1  /* element 2j with 2j + 1 */
+};
+
+enum {
+  SEAMOPS_Q_SCALING_HEAD = 0,  /* an fp32 scale for each token and head */
+  SEAMOPS_Q_SCALING_MX = 1,    /* an e8m0 scale for each 32 elements */
+  SEAMOPS_Q_SCALING_STATIC = 2 /* q_scaling_tensor */
+};
+
+/* T tokens have Hq query heads and Hkv key heads of width D, and Hkv value heads of width Dv.
+ * A tensor that is not used is NULL. */
+typedef struct seamops_qkv_norm_rope_cache_args {
+  size_t struct_size;
+
+  /* Packed, as [T, Hq*D + Hkv*D + Hkv*Dv] or [T, Hq + 2*Hkv, D]. Or Q alone, as [T, Hq, D], with
+   * K and V in the next two. */
+  const seamops_tensor* qkv;
+  const seamops_tensor* qkv_k;
+  const seamops_tensor* qkv_v;
+
+  const seamops_tensor* cos_sin;      /* [P, R]: R/2 cosines, then R/2 sines */
+  const seamops_tensor* k_cache;      /* [blocks, block_size, Hkv, D] */
+  const seamops_tensor* v_cache;      /* [blocks, block_size, Hkv, Dv] */
+  const seamops_tensor* slot_mapping; /* [T] or shorter; a negative slot is not written */
+
+  const seamops_tensor* positions;       /* [T], or [3, T] with mrope_section */
+  const seamops_tensor* query_start_loc; /* [B + 1], with seq_lens, instead of positions */
+  const seamops_tensor* seq_lens;        /* [B], new tokens included */
+
+  const seamops_tensor* q_gamma; /* [D] */
+  const seamops_tensor* k_gamma; /* [D] */
+  double eps;                    /* 1e-6 */
+  double gamma_offset;
+  int32_t norm_after_rope;
+
+  int32_t pairing;
+  seamops_integers mrope_section; /* three counts of pairs, which sum to R/2 */
+  int32_t mrope_interleaved;
+  const seamops_tensor* rotation; /* [D, D] */
+
+  seamops_dtype q_dtype; /* an 8-bit type quantises Q */
+  int32_t q_scaling;
+  const seamops_tensor* q_scaling_tensor; /* like k_scale */
+  seamops_dtype kv_dtype;                 /* what a uint8 cache holds */
+  const seamops_tensor* k_scale;          /* fp32: one element, [Hkv] or [Hkv, D] */
+  const seamops_tensor* v_scale;
+  /* fp32 [blocks, block_size, Hkv], or e8m0 [blocks, block_size, Hkv, width / 32] */
+  const seamops_tensor* k_scale_cache;
+  const seamops_tensor* v_scale_cache;
+
+  const seamops_tensor* q_out;       /* [T, Hq, D]; always needed */
+  const seamops_tensor* q_scale_out; /* fp32 [T, Hq] or e8m0 [T, Hq, D / 32], where computed */
+  const seamops_tensor* k_out;       /* [T, Hkv, D], instead of the caches and slot_mapping */
+  const seamops_tensor* v_out;       /* [T, Hkv, Dv]; without it, V is not copied */
+} seamops_qkv_norm_rope_cache_args;
+
+SEAMOPS_API void seamops_qkv_norm_rope_cache_init(seamops_qkv_norm_rope_cache_args* args,
+                                                  size_t struct_size);
+
+SEAMOPS_API seamops_status seamops_qkv_norm_rope_cache_workspace_size(
+    const seamops_qkv_norm_rope_cache_args* args, size_t* bytes);
+
+/* Splits QKV; norms, rotates and quantises Q and K; and writes K and V into a paged cache. */
+SEAMOPS_API seamops_status seamops_qkv_norm_rope_cache(const seamops_qkv_norm_rope_cache_args* args,
+                                                       void* workspace, size_t workspace_bytes,
+                                                       void* stream, seamops_fault_record* faults);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

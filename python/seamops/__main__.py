@@ -1,0 +1,3 @@
+from seamops._kit.cli import main
+
+raise SystemExit(main())

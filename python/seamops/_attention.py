@@ -1,0 +1,123 @@
+"""The attention prologue."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from seamops._operator import Operator, as_bytes
+
+_prologue = Operator("qkv_norm_rope_cache")
+_MX_BLOCK = 32
+
+
+def qkv_norm_rope_cache(
+    qkv: Tensor | Sequence[Tensor],
+    cos_sin: Tensor | None,
+    k_cache: Tensor | None,
+    v_cache: Tensor | None,
+    slot_mapping: Tensor | None,
+    *,
+    positions: Tensor | None = None,
+    query_start_loc: Tensor | None = None,
+    seq_lens: Tensor | None = None,
+    q_gamma: Tensor | None = None,
+    k_gamma: Tensor | None = None,
+    eps: float = 1e-6,
+    gamma_offset: float = 0.0,
+    norm_after_rope: bool = False,
+    pairing: Literal["neox", "gptj"] = "neox",
+    mrope_section: Sequence[int] | None = None,
+    mrope_interleaved: bool = False,
+    rotation: Tensor | None = None,
+    q_dtype: torch.dtype | None = None,
+    q_scaling: Literal["head", "mx"] | Tensor = "head",
+    kv_dtype: torch.dtype | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    k_scale_cache: Tensor | None = None,
+    v_scale_cache: Tensor | None = None,
+    q_out: Tensor | None = None,
+    q_scale_out: Tensor | None = None,
+    k_out: Tensor | None = None,
+    v_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Splits QKV; norms, rotates and quantises Q and K; and writes K and V into a paged cache.
+
+    One kernel, for inference only. docs/attention.md has the full contract.
+
+    Args:
+        qkv: `[T, Hq*D + Hkv*D + Hkv*Dv]`, `[T, Hq + 2*Hkv, D]`, or three `[T, H, width]` tensors.
+        cos_sin: `[P, R]`, R/2 cosines then R/2 sines. `None` skips RoPE.
+        k_cache, v_cache: `[blocks, block_size, Hkv, D or Dv]` with any strides, in the input's
+            dtype, fp8 or int8. A uint8 cache holds `kv_dtype`.
+        slot_mapping: `[T]` or shorter. A negative or missing slot writes no K or V.
+        positions: `[T]`, or `[3, T]` with `mrope_section`. Or give `query_start_loc` `[B + 1]` and
+            `seq_lens` `[B]`, new tokens included.
+        q_gamma, k_gamma: `[D]` RMS norm weights, plus `gamma_offset`. `None` skips that norm.
+        rotation: a `[D, D]` matrix M; each Q and K head becomes `x @ M`.
+        q_dtype, q_scaling: an 8-bit `q_dtype` quantises Q, with a scale for each `"head"`, for each
+            `"mx"` block of 32, or from a tensor like `k_scale`.
+        k_scale, v_scale: static fp32 scales: one element, `[Hkv]` or `[Hkv, width]`.
+        k_scale_cache, v_scale_cache: receive computed scales: fp32 `[blocks, block_size, Hkv]`, or
+            e8m0 `[blocks, block_size, Hkv, width / 32]`.
+        q_out, q_scale_out: optional outputs. `q_out` may be exactly Q's part of `qkv`.
+        k_out, v_out: `[T, Hkv, D or Dv]`, instead of the caches and `slot_mapping`.
+
+    Returns:
+        Q as `[T, Hq, D]`, and its scales, or `None` where none are computed.
+
+    Raises:
+        RuntimeError: on a bad argument, before anything is written, or on a bad index value. A GPU
+            reports those later: see `seamops.synchronize`.
+    """
+    if isinstance(qkv, Tensor):
+        first, k, v = qkv, None, None
+    elif len(qkv) == 3:
+        first, k, v = qkv
+    else:
+        raise RuntimeError(f"qkv_norm_rope_cache: qkv has {len(qkv)} tensors, expected 1 or 3")
+
+    if q_out is None:
+        k_to, v_to = (k_out, v_out) if k_cache is None else (k_cache, v_cache)
+        q_out = first.new_empty(_q_shape(first, k is None, k_to, v_to), dtype=q_dtype)
+    scaling, static_scale = ("static", q_scaling) if isinstance(q_scaling, Tensor) else (q_scaling, None)
+    scale_out = q_scale_out
+    if scale_out is None and static_scale is None and q_dtype is not None and q_dtype.itemsize == 1:
+        scale_out = _new_q_scale(q_out, scaling)
+
+    _prologue(
+        first, k, v, cos_sin, k_cache, v_cache, slot_mapping,
+        positions, query_start_loc, seq_lens,
+        q_gamma, k_gamma, eps, gamma_offset, norm_after_rope,
+        pairing, mrope_section, mrope_interleaved, rotation,
+        q_dtype, scaling, static_scale, kv_dtype,
+        k_scale, v_scale, as_bytes(k_scale_cache), as_bytes(v_scale_cache),
+        q_out, as_bytes(scale_out), k_out, v_out,
+    )  # fmt: skip
+    if q_scale_out is None and scale_out is not None and scaling == "mx":
+        return q_out, scale_out.view(torch.float8_e8m0fnu)
+    return q_out, scale_out
+
+
+def _q_shape(qkv: Tensor, packed: bool, k_to: Tensor | None, v_to: Tensor | None) -> tuple[int, ...]:
+    """Where the arguments do not fit together this is any shape: the library will say why."""
+    shape = qkv.shape
+    if not packed:
+        return shape
+    if k_to is None or k_to.dim() < 3 or len(shape) < 2:
+        return (0,)
+    *_, kv_heads, width = k_to.shape
+    v_width = width if v_to is None or v_to.dim() == 0 else v_to.shape[-1]
+    if len(shape) > 2:
+        q_heads = shape[1] - 2 * kv_heads
+    else:
+        q_heads = (shape[1] - kv_heads * (width + v_width)) // width if width > 0 else 0
+    return (shape[0], q_heads if q_heads > 0 else 0, width)
+
+
+def _new_q_scale(q: Tensor, scaling: str) -> Tensor:
+    if scaling == "mx" and q.dim() == 3:
+        return q.new_empty((*q.shape[:2], q.shape[2] // _MX_BLOCK), dtype=torch.uint8)
+    return q.new_empty(q.shape[:2], dtype=torch.float32)

@@ -1,0 +1,1 @@
+"""References, cases and benchmarks, for the `seamops` command and the tests. Not public."""

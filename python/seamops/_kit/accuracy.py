@@ -1,0 +1,124 @@
+"""Judges a result against its float64 reference. Each check raises `Mismatch`."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from seamops._kit import quantisation
+
+FP32_ULP = 2.0**-23
+
+
+class Mismatch(AssertionError):  # noqa: N818
+    pass
+
+
+@dataclass
+class Expected:
+    """What a correct result may be, before it is rounded for its store."""
+
+    exact: Tensor  # in float64
+    slack: Tensor  # how far fp32 arithmetic can take one element from `exact`
+    terms: Tensor  # the size of what was added up
+    plain: list[Tensor]  # from fp32 PyTorch code, in each way that the contract allows
+    is_copy: bool = False  # of `plain[0]`, bit for bit
+
+    def __getitem__(self, index: Tensor) -> "Expected":
+        rows = self.exact[index], self.slack[index], self.terms[index]
+        return Expected(*rows, [plain[index] for plain in self.plain], self.is_copy)
+
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        slack = torch.where(self.exact.isfinite(), self.slack.nan_to_num(0.0, 0.0), 0.0)
+        # Negated so that a zero with no slack keeps its sign.
+        return self.exact - slack, -(-self.exact - slack)
+
+
+def bits(tensor: Tensor) -> Tensor:
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return tensor.view(integers[tensor.element_size()])
+
+
+def check_same_bits(name: str, actual: Tensor, expected: Tensor) -> None:
+    if actual.shape != expected.shape:
+        raise Mismatch(f"{name} has shape {list(actual.shape)}, expected {list(expected.shape)}")
+    _require(name, bits(actual) == bits(expected), bits(actual), bits(expected), bits(expected))
+
+
+def check_between(name: str, actual: Tensor, low: Tensor, high: Tensor) -> None:
+    inside = ((low <= actual) & (actual <= high)) | (actual.isnan() & low.isnan())
+    _require(name, inside, actual, low, high)
+
+
+def check_rounded(name: str, actual: Tensor, expected: Expected) -> None:
+    """Every element is a rounding of something within the slack, and the RMS error is in bounds.
+
+    That bound is twice the error of fp32 PyTorch code rounded once, plus an fp32 ulp of the terms.
+    """
+    low, high = (bound.to(actual.dtype) for bound in expected.bounds())
+    check_between(name, actual, low, high)
+
+    finite = actual.isfinite()
+
+    def rms(values: Tensor) -> float:
+        kept = torch.where(finite, values, 0.0).nan_to_num(0.0, 0.0, 0.0)
+        return float(kept.square().mean().sqrt()) if kept.numel() else 0.0
+
+    error = rms(actual.double() - expected.exact)
+    plain_error = max(rms(plain.to(actual.dtype).double() - expected.exact) for plain in expected.plain)
+    allowed = 2 * plain_error + FP32_ULP * rms(expected.terms)
+    if error > allowed:
+        raise Mismatch(f"{name} has an RMS error of {error:.3g}, expected at most {allowed:.3g}")
+
+
+def check_quantised(
+    name: str, actual: Tensor, dtype: torch.dtype, expected: Expected, scale: Tensor
+) -> None:
+    """The bytes are the reference's, except where the slack crosses a rounding boundary."""
+    # A reciprocal may stand for the division, which is exact only for a power of two.
+    spread = torch.where(scale.frexp().mantissa.abs() == 0.5, 0.0, 2 * FP32_ULP).double()
+    low, high = (bound / scale for bound in expected.bounds())
+    low_code = quantisation.encode(low * (1 - low.sign() * spread), dtype)
+    high_code = quantisation.encode(high * (1 + high.sign() * spread), dtype)
+    value, least, most = (quantisation.decode(code, dtype) for code in (actual, low_code, high_code))
+    check_between(name, value, least, most)
+    decided = (low_code == high_code) & ~value.isnan()
+    _require(name, ~decided | (bits(actual) == low_code), bits(actual), low_code, high_code)
+
+
+def check_head_scales(name: str, actual: Tensor, dtype: torch.dtype, expected: Expected) -> Tensor:
+    """Checks an fp32 scale for each row, and returns it for each element."""
+    low, high = (
+        quantisation.head_scale(amax, dtype).float()
+        for amax in _amax_bounds(expected, expected.exact.shape[-1])
+    )
+    # The floor, 1e-12, is itself rounded to fp32.
+    floored = low < 2e-12 / quantisation.largest(dtype)
+    spread = torch.where(floored, 2 * FP32_ULP, 0.0)
+    check_between(name, actual[..., None], low * (1 - spread), high * (1 + spread))
+    return actual[..., None].double()
+
+
+def check_mx_scales(name: str, actual: Tensor, dtype: torch.dtype, expected: Expected) -> Tensor:
+    """Checks an e8m0 scale for each block, and returns it for each element."""
+    block = quantisation.MX_BLOCK
+    low, high = (quantisation.mx_code(amax, dtype) for amax in _amax_bounds(expected, block))
+    check_between(name, bits(actual).int(), low, high)
+    return quantisation.mx_scale(bits(actual)).repeat_interleave(block, dim=-1)
+
+
+def _amax_bounds(expected: Expected, block: int) -> tuple[Tensor, Tensor]:
+    size, slack = expected.exact.abs(), expected.slack.nan_to_num(0.0, 0.0)
+    low, high = ((size + sign * slack).unflatten(-1, (-1, block)).amax(-1) for sign in (-1, 1))
+    return low.clamp(min=0.0), high
+
+
+def _require(name: str, right: Tensor, actual: Tensor, low: Tensor, high: Tensor) -> None:
+    if bool(right.all()):
+        return
+    wrong = (~right).nonzero()
+    at = tuple(wrong[0].tolist())
+    raise Mismatch(
+        f"{name}{list(at)} is {actual[at].item()}, expected {low[at].item()} to {high[at].item()} "
+        f"({len(wrong)} of {right.numel()} elements are wrong)"
+    )

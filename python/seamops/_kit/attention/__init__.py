@@ -1,0 +1,1 @@
+"""The prologue's reference, cases and workloads."""

@@ -1,0 +1,120 @@
+"""Other ways to do the prologue's work, for the benchmark."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seamops._kit import quantisation
+from seamops._kit.accuracy import bits
+from seamops._kit.attention import reference
+from seamops._kit.attention.case import Case
+from seamops._kit.attention.reference import Arguments
+
+Result = tuple[Tensor, Tensor | None]
+
+
+def plain_prologue(args: Arguments, mrope_axes: Tensor | None) -> Result:
+    """A workload as a model's author would write it: fp32 arithmetic, and no host sync."""
+    q, k, v = reference.split(args)
+    rows = args["cos_sin"][_positions(args, len(q))]
+    if mrope_axes is not None:
+        rows = rows.gather(0, mrope_axes.expand(1, *rows.shape[1:]))[0]
+    cos, sin = rows[:, None].chunk(2, dim=-1)
+
+    def transform(heads: Tensor, gamma: Tensor) -> Tensor:
+        x = heads.float()
+        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * gamma
+        x = reference.rope(x, cos, sin, "neox")
+        return x.to(heads.dtype) @ args["rotation"] if "rotation" in args else x
+
+    block_size = args["k_cache"].shape[1]
+    place = args["slot_mapping"] // block_size, args["slot_mapping"] % block_size
+    for name, x in (("k", transform(k, args["k_gamma"])), ("v", v)):
+        cache, scale_cache = args[f"{name}_cache"], args.get(f"{name}_scale_cache")
+        mx = scale_cache is not None and scale_cache.dim() == 4
+        stored, scale = _store(x, cache.dtype, args.get(f"{name}_scale"), mx)
+        cache[place] = stored
+        if scale_cache is not None:
+            scale_cache[place] = scale
+    q, q_scale = _store(
+        transform(q, args["q_gamma"]), args.get("q_dtype", q.dtype), None, args.get("q_scaling") == "mx"
+    )
+    return (args["q_out"].copy_(q) if "q_out" in args else q), q_scale
+
+
+def _positions(args: Arguments, tokens: int) -> Tensor:
+    positions: Tensor | None = args.get("positions")
+    if positions is not None:
+        return positions
+    ends: Tensor = args["query_start_loc"][1:]
+    index = torch.arange(tokens, device=ends.device)
+    request = torch.searchsorted(ends, index, right=True)
+    return index - (ends - args["seq_lens"])[request]  # type: ignore[no-any-return]
+
+
+def _store(x: Tensor, dtype: torch.dtype, static_scale: Tensor | None, mx: bool) -> Result:
+    if dtype.itemsize > 1:
+        return x.to(dtype), None
+    x, largest = x.float(), quantisation.largest(dtype)
+    computed = None
+    if static_scale is not None:
+        x = x / (static_scale[:, None] if static_scale.dim() == 1 else static_scale)
+    elif mx:
+        blocks = x.unflatten(-1, (-1, quantisation.MX_BLOCK))
+        exponent = (blocks.abs().amax(-1) / largest).log2().ceil().clamp(min=-127)
+        x, computed = (blocks / exponent.exp2()[..., None]).flatten(-2), (exponent + 127).to(torch.uint8)
+    else:
+        computed = x.abs().amax(-1).clamp(min=1e-12) / largest
+        x = x / computed[..., None]
+    x = x.clamp(-largest, largest)
+    return (x.round() if dtype == torch.int8 else x).to(dtype), computed
+
+
+def bind_plain(function: Callable[..., Result], args: Arguments) -> Callable[[], Result]:
+    args = {
+        name: bits(value) if getattr(value, "dtype", None) == torch.float8_e8m0fnu else value
+        for name, value in args.items()
+    }
+    axes = None
+    if section := args.get("mrope_section"):
+        listed = reference.mrope_axes(section, args["mrope_interleaved"]) * 2
+        axes = torch.tensor(listed, device=args["qkv"].device)
+    return functools.partial(function, args, axes)
+
+
+def hpc_ops_can_run(case: Case, device: torch.device) -> bool:
+    plain = not case.rotation and case.positions == "given" and case.width == 128
+    listed = (case.q_heads, case.kv_heads) in ((64, 8), (8, 1))
+    return plain and listed and device.type == "cuda" and importlib.util.find_spec("hpc") is not None
+
+
+def bind_hpc_ops(args: Arguments) -> Callable[[], Any]:
+    """Tencent's hpc-ops takes block tables, not slots, and scales K and V statically.
+
+    So its tokens are one request that fills pages in order, or at decode sizes a request each.
+    """
+    hpc = importlib.import_module("hpc")
+    qkv, k_cache = args["qkv"], args["k_cache"]
+    tokens, (blocks, block_size) = len(qkv), k_cache.shape[:2]
+    as_int32 = functools.partial(torch.as_tensor, dtype=torch.int32, device=qkv.device)
+    prefill = tokens > 64
+    if prefill:
+        lengths, starts, tables = [tokens], [0, tokens], torch.arange(blocks)[None]
+    else:
+        lengths, starts = args["positions"] + 1, range(tokens + 1)
+        columns = -(-len(args["cos_sin"]) // block_size)
+        tables = (torch.arange(tokens) % blocks)[:, None].repeat(1, columns)
+    common = (k_cache, args["v_cache"], qkv, args["cos_sin"], *map(as_int32, (lengths, starts, tables)))
+    norms = {"q_norm_weight": args["q_gamma"].float(), "k_norm_weight": args["k_gamma"].float()}
+    if k_cache.dtype == qkv.dtype:
+        return functools.partial(hpc.rope_norm_store_kv, *common, prefill, **norms, qk_norm_policy=2)
+    scale = args["v_scale"][:1]
+    return functools.partial(
+        hpc.rope_norm_store_kv_fp8, *common, prefill, scale, scale, 1, tokens if prefill else 1,
+        **norms, qk_norm_policy=2,
+    )  # fmt: skip

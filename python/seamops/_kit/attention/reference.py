@@ -1,0 +1,101 @@
+"""The prologue in plain PyTorch, step by step as the contract words it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Arguments = dict[str, Any]
+
+
+def destinations(args: Arguments) -> tuple[Tensor, Tensor | None]:
+    if args["k_cache"] is not None:
+        return args["k_cache"], args["v_cache"]
+    return args["k_out"], args.get("v_out")
+
+
+def split(args: Arguments) -> tuple[Tensor, Tensor, Tensor]:
+    qkv = args["qkv"]
+    if not isinstance(qkv, Tensor):
+        return qkv[0], qkv[1], qkv[2]
+    k_to, v_to = destinations(args)
+    heads, width = k_to.shape[-2:]
+    if qkv.dim() == 3:
+        q, k, v = qkv.split([qkv.shape[1] - 2 * heads, heads, heads], dim=1)
+        return q, k, v
+    v_width = width if v_to is None else v_to.shape[-1]
+    q_columns = qkv.shape[1] - heads * (width + v_width)
+    q, k, v = qkv.split([q_columns, heads * width, heads * v_width], dim=1)
+    return (
+        q.unflatten(1, (q_columns // width, width)),
+        k.unflatten(1, (heads, width)),
+        v.unflatten(1, (heads, v_width)),
+    )
+
+
+def locate(args: Arguments, tokens: int, device: torch.device) -> tuple[Tensor | None, Tensor]:
+    """Each token's positions, and its slot or -1."""
+    slots = torch.full((tokens,), -1, device=device)
+    if (given := args["slot_mapping"]) is not None:
+        slots[: len(given)] = given
+    if args.get("query_start_loc") is None:
+        return args.get("positions"), slots
+    starts, lengths = args["query_start_loc"].tolist(), args["seq_lens"].tolist()
+    positions = [0] * tokens
+    for start, end, length in zip(starts, starts[1:], lengths, strict=False):
+        positions[start:end] = range(length - (end - start), length)
+    slots[starts[-1] :] = -1
+    return torch.tensor(positions, dtype=torch.int64, device=device), slots
+
+
+def mrope_axes(section: tuple[int, int, int], interleaved: bool) -> list[int]:
+    t, h, w = section
+    if not interleaved:
+        return [0] * t + [1] * h + [2] * w
+    return [
+        1 if j % 3 == 1 and j < 3 * h else 2 if j % 3 == 2 and j < 3 * w else 0
+        for j in range(t + h + w)
+    ]
+
+
+def angles(args: Arguments, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The cosines and sines, each `[T, 1, R/2]`."""
+    rows = args["cos_sin"][positions.long()]
+    if args.get("mrope_section") is not None:
+        axes = mrope_axes(args["mrope_section"], args.get("mrope_interleaved", False)) * 2
+        index = torch.tensor(axes, dtype=torch.int64, device=rows.device)
+        rows = rows.gather(0, index.expand(1, *rows.shape[1:]))[0]
+    pairs = rows.shape[-1] // 2
+    return rows[:, None, :pairs], rows[:, None, pairs:]
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, pairing: str) -> Tensor:
+    pairs = cos.shape[-1]
+    span, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
+    if pairing == "neox":
+        a, b = span[..., :pairs], span[..., pairs:]
+        return torch.cat((a * cos - b * sin, b * cos + a * sin, rest), dim=-1)
+    a, b = span[..., 0::2], span[..., 1::2]
+    turned = torch.stack((a * cos - b * sin, b * cos + a * sin), dim=-1).flatten(-2)
+    return torch.cat((turned, rest), dim=-1)
+
+
+def transform(
+    args: Arguments, heads: Tensor, gamma: Tensor | None, positions: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """Steps 1 and 2 for Q or K, computed in `dtype`."""
+
+    def norm(x: Tensor) -> Tensor:
+        if gamma is None:
+            return x
+        rms = (x.square().mean(-1, keepdim=True) + args.get("eps", 1e-6)).sqrt()
+        return x / rms * (gamma.to(dtype) + args.get("gamma_offset", 0.0))
+
+    def turn(x: Tensor) -> Tensor:
+        if args["cos_sin"] is None or positions is None:
+            return x
+        cos, sin = angles(args, positions)
+        return rope(x, cos.to(dtype), sin.to(dtype), args.get("pairing", "neox"))
+
+    x = heads.to(dtype)
+    return norm(turn(x)) if args.get("norm_after_rope") else turn(norm(x))

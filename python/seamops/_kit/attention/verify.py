@@ -1,0 +1,119 @@
+"""Runs the prologue, and holds everything that it wrote, or left, to the reference."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import seamops
+from seamops._kit import accuracy
+from seamops._kit.accuracy import FP32_ULP, Expected, bits
+from seamops._kit.attention import reference
+from seamops._kit.attention.reference import Arguments
+
+_CACHES = ("k_cache", "v_cache", "k_scale_cache", "v_scale_cache")
+
+
+def verify(
+    args: Arguments,
+    prologue: Callable[..., Any] = seamops.qkv_norm_rope_cache,
+    *,
+    exact: bool = False,
+) -> None:
+    """`exact` says that no step before the store rounds, so no error at all is allowed."""
+    q, k, v = (part.clone() for part in reference.split(args))
+    positions, slots = reference.locate(args, len(q), q.device)
+    before = {name: bits(args[name]).clone() for name in _CACHES if args.get(name) is not None}
+
+    q_result, q_scale = prologue(**args)
+    seamops.synchronize()
+
+    expected = _expect(args, q, args.get("q_gamma"), positions, exact)
+    static = args["q_scaling"] if isinstance(args.get("q_scaling"), Tensor) else None
+    _check_store("q", q_result, args.get("q_dtype") or q.dtype, expected, static, q_scale)
+
+    written = (slots >= 0).nonzero()[:, 0]
+    expected_k = _expect(args, k, args.get("k_gamma"), positions, exact)
+    for name, expected in (("k", expected_k), ("v", _unchanged(v))):
+        if args["k_cache"] is None:
+            if (out := args.get(f"{name}_out")) is not None:
+                _check_store(name, out, out.dtype, expected, None, None)
+            continue
+        cache, scales = args[f"{name}_cache"], args.get(f"{name}_scale_cache")
+        _check_store(
+            name,
+            _at_slots(cache, slots[written]),
+            args["kv_dtype"] if cache.dtype == torch.uint8 else cache.dtype,
+            expected[written],
+            args.get(f"{name}_scale"),
+            None if scales is None else _at_slots(scales, slots[written]),
+        )
+    for name, old in before.items():
+        place = slots[written] // max(old.shape[1], 1), slots[written] % max(old.shape[1], 1)
+        old[place] = bits(args[name])[place]
+        accuracy.check_same_bits(f"the rest of {name}", bits(args[name]), old)
+
+
+def _at_slots(cache: Tensor, slots: Tensor) -> Tensor:
+    block_size = max(cache.shape[1], 1)
+    return bits(cache)[slots // block_size, slots % block_size].view(cache.dtype)
+
+
+def _unchanged(heads: Tensor) -> Expected:
+    nothing = torch.zeros_like(heads[..., :1], dtype=torch.float64)
+    return Expected(heads.double(), nothing, nothing, [heads], is_copy=True)
+
+
+def _expect(
+    args: Arguments, heads: Tensor, gamma: Tensor | None, positions: Tensor | None, exact: bool
+) -> Expected:
+    rotation = args.get("rotation")
+    if gamma is None and args["cos_sin"] is None and rotation is None:
+        return _unchanged(heads)
+    x = reference.transform(args, heads, gamma, positions, torch.float64)
+    plain = [reference.transform(args, heads, gamma, positions, torch.float32)]
+    # RoPE keeps each pair's length, so a head's terms are about as large as its largest result.
+    terms = x.abs().nan_to_num(0.0, 0.0).amax(-1, keepdim=True)
+    slack = 6 * FP32_ULP * terms
+    if rotation is not None:
+        matrix = rotation.double()
+        terms = terms * matrix.square().sum(0).max().sqrt()
+        slack = 12 * FP32_ULP * terms
+        operands = [(plain[0], rotation)]
+        if heads.dtype != torch.float32:
+            # The tensor cores' operands are rounded: allow over 6 standard deviations of that.
+            limits = torch.finfo(heads.dtype)
+            squares = (x.abs() + limits.tiny).square() @ (matrix.abs() + limits.tiny).square()
+            slack = slack + 2.5 * limits.eps * squares.sqrt()
+            operands.append((plain[0].to(heads.dtype), rotation.to(heads.dtype)))
+        x, plain = x @ matrix, [left.float() @ right.float() for left, right in operands]
+    return Expected(x, slack * (0 if exact else 1), terms, plain)
+
+
+def _check_store(
+    name: str,
+    stored: Tensor,
+    dtype: torch.dtype,
+    expected: Expected,
+    static_scale: Tensor | None,
+    computed_scale: Tensor | None,
+) -> None:
+    if stored.shape != expected.exact.shape:
+        raise accuracy.Mismatch(f"{name} has shape {stored.shape}, expected {expected.exact.shape}")
+    if dtype.itemsize > 1:
+        if expected.is_copy:
+            accuracy.check_same_bits(name, stored, expected.plain[0])
+        else:
+            accuracy.check_rounded(name, stored, expected)
+        return
+    if static_scale is not None:
+        per_head = static_scale.dim() == 1
+        scale = (static_scale[:, None] if per_head else static_scale).double()
+    elif computed_scale is None:
+        raise accuracy.Mismatch(f"{name} is quantised, but has no scales")
+    elif computed_scale.dtype == torch.float32:
+        scale = accuracy.check_head_scales(f"{name}'s scale", computed_scale, dtype, expected)
+    else:
+        scale = accuracy.check_mx_scales(f"{name}'s scale", computed_scale, dtype, expected)
+    accuracy.check_quantised(name, stored, dtype, expected, scale)

@@ -1,0 +1,96 @@
+"""The prologue's benchmark rows."""
+
+import functools
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+import seamops
+from seamops._kit.attention import peers, reference
+from seamops._kit.attention.case import Case, Store, recipes
+from seamops._kit.attention.reference import Arguments
+from seamops._kit.attention.verify import verify
+from seamops._kit.bench.workload import Contender, Target, Workload
+
+_E4M3 = torch.float8_e4m3fn
+_MOVED = 256e6
+
+
+def workloads(device: torch.device) -> list[Workload]:
+    def fp8(tokens: int) -> Case:
+        return Case(tokens, q=Store(_E4M3, "head"), k=Store(_E4M3, "head"), v=Store(_E4M3, "heads"))
+
+    def sized(case: Case) -> Case:
+        """With as many tokens as move 256 MB in bf16."""
+        token_bytes = 4 * (case.q_heads + 2 * case.kv_heads) * case.width
+        return replace(case, tokens=round(_MOVED / token_bytes))
+
+    rows = [
+        ("64/8 bf16 T=8192", Case(8192), Target(share=0.92)),
+        ("64/8 fp8 T=8192", fp8(8192), Target(share=0.85)),
+        ("64/8 bf16 T=64", Case(64), Target(microseconds=2.8)),
+        ("64/8 fp8 T=64", fp8(64), Target(microseconds=3.0)),
+        ("64/8 bf16 T=1", Case(1), Target(microseconds=1.9)),
+        ("64/8 fp8 T=1", fp8(1), Target(microseconds=2.0)),
+    ]
+    further = {f"{q}/{kv} bf16": Case(0, q, kv) for q, kv in ((32, 8), (16, 2), (8, 1), (28, 4))}
+    further |= {f"64/8 bf16 D={width}": Case(0, width=width) for width in (64, 256)}
+    further["64/8 bf16 M-RoPE"] = Case(0, positions="mrope-interleaved")
+    rows += [(name, sized(case), Target(share=0.8)) for name, case in further.items()]
+    rows += [
+        (f"{name} T=8192", case, Target(share=0.7 if case.rotation else 0.8))
+        for name, case in recipes(8192).items()
+    ]
+    return [
+        _workload(name, case, target if device.type == "cuda" else Target(share=0.5), device)
+        for name, case, target in rows
+    ]
+
+
+def _workload(name: str, case: Case, target: Target, device: torch.device) -> Workload:
+    compiled = torch.compile(peers.plain_prologue, fullgraph=True, dynamic=False)
+    contenders: dict[str, Contender] = {
+        "seamops": lambda args: functools.partial(seamops.qkv_norm_rope_cache, **args),
+        "eager": functools.partial(peers.bind_plain, peers.plain_prologue),
+        "compile": functools.partial(peers.bind_plain, compiled),
+    }
+    if peers.hpc_ops_can_run(case, device):
+        contenders["hpc-ops"] = peers.bind_hpc_ops
+    return Workload(
+        name=name,
+        target=target,
+        make_inputs=functools.partial(case.arguments, device),
+        floor_bytes=functools.partial(_floor_bytes, case),
+        verify=verify,
+        contenders=contenders,
+        matmul_feeds="qkv" if case.tokens <= 64 else None,
+    )
+
+
+def _floor_bytes(case: Case, args: Arguments) -> int:
+    """Each distinct input byte once, and each output byte once."""
+    read_whole = sum(
+        value.nbytes
+        for name, value in args.items()
+        if isinstance(value, Tensor) and name != "cos_sin" and not name.endswith(("_cache", "_out"))
+    )
+    written = 0
+    for heads, store in ((case.q_heads, case.q), (case.kv_heads, case.k), (case.kv_heads, case.v)):
+        scale_bytes = {"head": 4, "mx": case.width // 32}.get(store.scaling, 0) if store else 0
+        element_bytes = 1 if store else case.dtype.itemsize
+        written += case.tokens * heads * (case.width * element_bytes + scale_bytes)
+    return read_whole + _table_bytes(args, case.tokens) + written
+
+
+def _table_bytes(args: Arguments, tokens: int) -> int:
+    table: Tensor = args["cos_sin"]
+    positions, _ = reference.locate(args, tokens, table.device)
+    assert positions is not None
+    pairs = table.shape[1] // 2
+    axes = [0] * pairs
+    if section := args.get("mrope_section"):
+        axes = reference.mrope_axes(section, args["mrope_interleaved"])
+    rows = positions.view(-1, tokens)
+    used = sum(axes.count(axis) * len(row.unique()) for axis, row in enumerate(rows))
+    return 2 * used * table.element_size()

@@ -1,0 +1,1 @@
+"""`seamops bench`."""

@@ -1,0 +1,91 @@
+"""Measures workloads."""
+
+import functools
+import importlib
+import importlib.util
+import pkgutil
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from seamops import _kit
+from seamops._kit.bench import timing
+from seamops._kit.bench.workload import Inputs, Target, Workload
+
+_ROTATING_BYTES = 256_000_000
+_MOST_SETS = 48
+_MATMUL_DEPTH = 1024
+
+
+@dataclass
+class Row:
+    name: str
+    target: Target
+    floor_bytes: int
+    floor_us: float
+    us: dict[str, float] = field(default_factory=dict)
+    us_behind_matmul: dict[str, float] = field(default_factory=dict)
+    host_us: float | None = None
+    failures: dict[str, str] = field(default_factory=dict)
+
+    def share(self, contender: str = "seamops") -> float:
+        return self.floor_us / self.us[contender]
+
+    def meets_target(self) -> bool:
+        if self.target.share is not None:
+            return self.share() >= self.target.share
+        return self.target.microseconds is None or self.us["seamops"] <= self.target.microseconds
+
+
+def families() -> list[str]:
+    packages = [module.name for module in pkgutil.iter_modules(_kit.__path__) if module.ispkg]
+    return [name for name in packages if importlib.util.find_spec(f"{_kit.__name__}.{name}.workloads")]
+
+
+def workloads_of(family: str, device: torch.device) -> list[Workload]:
+    return list(importlib.import_module(f"{_kit.__name__}.{family}.workloads").workloads(device))
+
+
+@torch.no_grad()
+def measure(workload: Workload, device: torch.device, copy_rate: float, skip: Collection[str]) -> Row:
+    first = workload.make_inputs(0)
+    workload.verify(first)
+    floor_bytes = workload.floor_bytes(first)
+    count = min(max(_ROTATING_BYTES // floor_bytes + 1, 2), _MOST_SETS)
+    sets = [first, *map(workload.make_inputs, range(1, count))]
+    row = Row(workload.name, workload.target, floor_bytes, floor_bytes / copy_rate)
+
+    torch.compiler.reset()
+    for name, bind in workload.contenders.items():
+        if name in skip:
+            continue
+        try:
+            calls = [bind(inputs) for inputs in sets]
+            row.us[name] = timing.time_calls(calls, device)
+        except Exception as error:
+            if name == "seamops":
+                raise
+            row.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+            continue
+        if workload.matmul_feeds is not None and device.type == "cuda":
+            row.us_behind_matmul[name] = _behind_matmul(calls, sets, workload.matmul_feeds, device)
+            if name == "seamops":
+                row.host_us = timing.host_time(calls[0], device)
+    return row
+
+
+def _behind_matmul(
+    calls: Sequence[timing.Call], sets: Sequence[Inputs], fed: str, device: torch.device
+) -> float:
+    """What each call adds to a matmul that writes its input."""
+    like = sets[0][fed]
+    x = torch.randn(len(like), _MATMUL_DEPTH, dtype=like.dtype, device=device)
+    weight = torch.randn(like.shape[1], _MATMUL_DEPTH, dtype=like.dtype, device=device) / 32
+    matmuls = [functools.partial(torch.mm, x, weight.T, out=inputs[fed]) for inputs in sets]
+
+    def in_turn(matmul: timing.Call, call: timing.Call) -> Callable[[], object]:
+        return lambda: (matmul(), call())
+
+    both = [in_turn(matmul, call) for matmul, call in zip(matmuls, calls, strict=True)]
+    return timing.time_calls(both, device) - timing.time_calls(matmuls, device)

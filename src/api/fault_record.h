@@ -1,0 +1,15 @@
+#pragma once
+
+#include "core/fault.h"
+
+// Lives in mapped memory.
+struct seamops_fault_record {
+  seamops::FaultCell cell;
+  seamops_device device;
+};
+
+namespace seamops::api {
+
+[[noreturn]] void raise_no_gpu_back_end();
+
+}  // namespace seamops::api

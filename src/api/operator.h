@@ -1,0 +1,68 @@
+// The steps that every operator's C functions take. An operator supplies a type with
+//
+//   Args, kSignature, kFaultRules
+//   workspace_bytes(Arguments<Args>&)        looks only at what the size depends on
+//   check(Arguments<Args>&)                  refuses bad arguments and returns a plan
+//   run_on_cpu(plan, workspace)
+//   run_on_gpu(plan, workspace, stream, FaultSink)
+#pragma once
+
+#include "api/boundary.h"
+#include "api/fault_record.h"
+#include "core/arguments.h"
+#include "runtime/device.h"
+#include "runtime/stream.h"
+
+namespace seamops::api {
+
+void expect_workspace(const void* workspace, size_t given_bytes, size_t needed_bytes);
+
+// Checks the record, and raises an earlier call's fault unless a graph is being captured.
+FaultCell& ready_fault_cell(seamops_fault_record* record, const runtime::Stream& stream);
+
+template <class Op>
+seamops_status workspace_size(const typename Op::Args* given, size_t* bytes) {
+  return guarded(Op::kSignature.name, [&] {
+    if (bytes == nullptr) refuse("bytes is NULL, expected a place for the result");
+    Arguments args(Op::kSignature, given);
+    *bytes = Op::workspace_bytes(args);
+  });
+}
+
+template <class Op>
+seamops_status call(const typename Op::Args* given, void* workspace, size_t workspace_bytes,
+                    [[maybe_unused]] void* stream_handle,
+                    [[maybe_unused]] seamops_fault_record* faults) {
+  static_assert(Op::kSignature.covers_struct(), "the field list differs from the C struct");
+  return guarded(Op::kSignature.name, [&] {
+    Arguments args(Op::kSignature, given);
+    const auto plan = Op::check(args);
+    expect_workspace(workspace, workspace_bytes, Op::workspace_bytes(args));
+    if (args.device() == SEAMOPS_CPU) {
+      Op::run_on_cpu(plan, workspace);
+    } else if constexpr (runtime::kHasGpu) {
+      const runtime::DeviceGuard guard(args.device());
+      const runtime::Stream stream{args.device(), stream_handle};
+      Op::run_on_gpu(plan, workspace, stream, {&ready_fault_cell(faults, stream), Op::kFaultRules});
+    } else {
+      raise_no_gpu_back_end();
+    }
+  });
+}
+
+}  // namespace seamops::api
+
+// Defines the three C functions of the operator `name`.
+#define SEAMOPS_DEFINE_OPERATOR(name, Op)                                                      \
+  void seamops_##name##_init(seamops_##name##_args* args, size_t struct_size) {                \
+    seamops::set_defaults(Op::kSignature, args, struct_size);                                  \
+  }                                                                                            \
+  seamops_status seamops_##name##_workspace_size(const seamops_##name##_args* args,            \
+                                                 size_t* bytes) {                              \
+    return seamops::api::workspace_size<Op>(args, bytes);                                      \
+  }                                                                                            \
+  seamops_status seamops_##name(const seamops_##name##_args* args, void* workspace,            \
+                                size_t workspace_bytes, void* stream,                          \
+                                seamops_fault_record* faults) {                                \
+    return seamops::api::call<Op>(args, workspace, workspace_bytes, stream, faults);           \
+  }

@@ -1,0 +1,51 @@
+// Faults: bad values in index tensors, which only a kernel can see.
+#pragma once
+
+#include <cstdint>
+
+#include "core/inline.h"
+#include "core/signature.h"
+
+namespace seamops {
+
+// One rule that an operator has for the values of one argument.
+struct FaultRule {
+  const Signature* signature;
+  size_t field_offset;
+  const char* expected;  // the fault's bound is printed after it
+};
+
+// A broken rule, by its index in the operator's table of them.
+struct Fault {
+  int32_t rule = -1;
+  int64_t position = 0;
+  int64_t value = 0;
+  int64_t bound = 0;
+
+  SEAMOPS_INLINE explicit operator bool() const { return rule >= 0; }
+};
+
+// Memory that a GPU writes and the host reads. The thread that moves `state` from empty to claimed
+// fills in the rest and then marks it ready; the host empties it again.
+struct FaultCell {
+  enum State : uint32_t { kEmpty, kClaimed, kReady };
+
+  uint32_t state = kEmpty;
+  const FaultRule* rules = nullptr;  // a host address, which the GPU only passes along
+  Fault fault;
+
+  bool is_ready() const;
+};
+
+// Where a kernel reports to.
+struct FaultSink {
+  FaultCell* cell = nullptr;
+  const FaultRule* rules = nullptr;
+};
+
+[[noreturn]] void raise_fault(const FaultRule* rules, const Fault& fault);
+
+// If the cell holds a fault: empties it, fills `details` unless null, and raises the fault.
+void raise_recorded_fault(FaultCell& cell, seamops_fault* details = nullptr);
+
+}  // namespace seamops

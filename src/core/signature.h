@@ -1,0 +1,83 @@
+// An operator's one list of fields. Its defaults, the names in its errors and faults, and its
+// PyTorch schema all come from here, and the compiler holds the list to the C struct.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <type_traits>
+
+#include "seamops/core.h"
+
+namespace seamops {
+
+enum class FieldKind : uint8_t {
+  input,     // a tensor that is read
+  output,    // a tensor that is written
+  real,      // double
+  flag,      // int32_t, zero or not
+  choice,    // int32_t, an index into `choices`
+  dtype,     // seamops_dtype
+  integers,  // seamops_integers
+};
+
+template <FieldKind kKind>
+using FieldType = std::conditional_t<
+    kKind == FieldKind::input || kKind == FieldKind::output, const seamops_tensor*,
+    std::conditional_t<kKind == FieldKind::real, double,
+                       std::conditional_t<kKind == FieldKind::integers, seamops_integers, int32_t>>>;
+
+struct Field {
+  const char* name;
+  FieldKind kind;
+  size_t offset;
+  size_t size;
+  double default_value = 0;  // of a real; every other kind starts as zero or absent
+  std::span<const char* const> choices = {};
+
+  template <FieldKind kKind>
+  FieldType<kKind>& in(void* args) const {
+    return *reinterpret_cast<FieldType<kKind>*>(static_cast<char*>(args) + offset);
+  }
+};
+
+template <FieldKind kKind, class Member>
+constexpr size_t checked_field_size() {
+  static_assert(std::is_same_v<Member, FieldType<kKind>>, "the struct has another type here");
+  return sizeof(Member);  // NOLINT(bugprone-sizeof-expression): a tensor field is a pointer
+}
+
+// Declares a member of the struct `Args`. What follows sets `default_value` or `choices`.
+#define SEAMOPS_FIELD(field_kind, member, ...)                                                  \
+  Field {                                                                                       \
+    .name = #member, .kind = FieldKind::field_kind, .offset = offsetof(Args, member),           \
+    .size = checked_field_size<FieldKind::field_kind, decltype(Args::member)>(), __VA_ARGS__    \
+  }
+
+struct Signature {
+  const char* name;
+  std::span<const Field> fields;
+  size_t struct_size;
+  size_t first_struct_size;  // as first released; fields added since then take their defaults
+
+  constexpr const Field& field_at(size_t offset) const {
+    // Fields mostly take 8 bytes, which puts this guess within a step or two.
+    size_t i = offset / 8 < fields.size() ? offset / 8 : fields.size() - 1;
+    while (fields[i].offset > offset) --i;
+    while (fields[i].offset < offset) ++i;
+    return fields[i];
+  }
+
+  // Whether the fields follow `struct_size` in the struct's order, with only padding between.
+  constexpr bool covers_struct() const {
+    const auto padded = [](size_t end, size_t next) { return next < 8 ? end : (end + 7) / 8 * 8; };
+    size_t end = sizeof(size_t);
+    for (const Field& field : fields) {
+      if (field.offset != padded(end, field.size)) return false;
+      end = field.offset + field.size;
+    }
+    return padded(end, 8) == struct_size;
+  }
+};
+
+}  // namespace seamops

@@ -1,0 +1,174 @@
+// Chunks: eight consecutive elements, which is one 16-byte access of a 16-bit type.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/formats.h"
+#include "gpu/lanes.cuh"
+#include "runtime/vendor.h"
+
+namespace seamops::gpu {
+
+inline constexpr int kChunk = 8;
+
+// As they are in memory.
+template <class T, int kCount = kChunk>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Packed {
+  uint32_t word[sizeof(T) * kCount / 4];
+};
+
+// As they are computed on.
+template <int kCount = kChunk>
+struct Floats {
+  float value[kCount];
+
+  SEAMOPS_DEVICE float& operator[](int i) { return value[i]; }
+  SEAMOPS_DEVICE float operator[](int i) const { return value[i]; }
+
+  SEAMOPS_DEVICE void operator*=(float factor) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) value[i] *= factor;
+  }
+
+  SEAMOPS_DEVICE float largest_magnitude() const {
+    float largest = larger_magnitude(value[0], value[1]);
+#pragma unroll
+    for (int i = 2; i < kCount; ++i) largest = larger_magnitude(largest, value[i]);
+    return largest;
+  }
+};
+
+template <class T, int kCount = kChunk>
+SEAMOPS_DEVICE Packed<T, kCount> load(const char* address) {
+  return *reinterpret_cast<const Packed<T, kCount>*>(address);
+}
+
+template <class T, int kCount>
+SEAMOPS_DEVICE void store(char* address, const Packed<T, kCount>& packed) {
+  *reinterpret_cast<Packed<T, kCount>*>(address) = packed;
+}
+
+SEAMOPS_DEVICE float widen(float value) { return value; }
+SEAMOPS_DEVICE float widen(BFloat16 value) { return to_float(value); }
+SEAMOPS_DEVICE float widen(Float16 value) { return vendor::half_to_float(value.bits); }
+
+// Within an ulp, and exact for a power of two.
+SEAMOPS_DEVICE float reciprocal(float value) {
+#if SEAMOPS_SM > 0
+  asm("rcp.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+#else
+  return 1 / value;
+#endif
+}
+
+template <class T, int kCount>
+SEAMOPS_DEVICE Floats<kCount> unpack(const Packed<T, kCount>& packed) {
+  Floats<kCount> values;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const uint32_t word = packed.word[i * sizeof(T) / 4];
+    if constexpr (std::is_same_v<T, float>) {
+      values[i] = bit_cast<float>(word);
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      values[i] = bit_cast<float>(i % 2 == 0 ? word << 16 : word & 0xffff0000U);
+    } else {
+      values[i] = vendor::half_to_float(static_cast<uint16_t>(i % 2 == 0 ? word : word >> 16));
+    }
+  }
+  return values;
+}
+
+// Two elements of a 16-bit type.
+template <class T>
+SEAMOPS_DEVICE uint32_t pack_pair(float low, float high) {
+#if SEAMOPS_SM >= 80
+  uint32_t word;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+#else
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return encode_bfloat16<uint32_t>(low) | encode_bfloat16<uint32_t>(high) << 16;
+  } else {
+    return vendor::float_to_half(low) | uint32_t{vendor::float_to_half(high)} << 16;
+  }
+#endif
+}
+
+template <class T>
+SEAMOPS_DEVICE Packed<T> pack(const Floats<>& values) {
+  if constexpr (std::is_same_v<T, float>) {
+    return bit_cast<Packed<float>>(values);
+  } else {
+    Packed<T> packed;
+#pragma unroll
+    for (int i = 0; i < kChunk / 2; ++i) packed.word[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+    return packed;
+  }
+}
+
+// Rounds and saturates kChunks chunks to a quantised type, with one branch on the type for all.
+template <int kChunks>
+SEAMOPS_DEVICE void quantise(const Floats<> (&values)[kChunks], DType dtype,
+                             const ByteFormat& format, Packed<uint8_t> (&packed)[kChunks]) {
+  const auto each_word = [&](auto encode_four) {
+#pragma unroll
+    for (int i = 0; i < 2 * kChunks; ++i) {
+      packed[i / 2].word[i % 2] = encode_four(&values[i / 2].value[i % 2 * 4]);
+    }
+  };
+  const auto each_byte = [&](auto encode) {
+    each_word([&](const float* v) {
+      return encode(v[0]) | encode(v[1]) << 8 | encode(v[2]) << 16 | encode(v[3]) << 24;
+    });
+  };
+#if SEAMOPS_SM >= 89
+#define SEAMOPS_ENCODE_FOUR(type)                                                           \
+  [](const float* v) {                                                                      \
+    uint32_t word;                                                                          \
+    asm("{ .reg .b16 low, high;"                                                            \
+        "cvt.rn.satfinite." type ".f32 low, %2, %1;"                                        \
+        "cvt.rn.satfinite." type ".f32 high, %4, %3;"                                       \
+        "mov.b32 %0, {low, high}; }"                                                        \
+        : "=r"(word)                                                                        \
+        : "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));                                      \
+    return word;                                                                            \
+  }
+  if (dtype == DType::e4m3fn) return each_word(SEAMOPS_ENCODE_FOUR("e4m3x2"));
+  if (dtype == DType::e5m2) return each_word(SEAMOPS_ENCODE_FOUR("e5m2x2"));
+#undef SEAMOPS_ENCODE_FOUR
+#endif
+  if (dtype == DType::int8) return each_byte([](float v) { return encode_int8<uint32_t>(v); });
+  each_byte([&](float v) { return encode_fp8<uint32_t>(v, format); });
+}
+
+// kCount elements of an activation type known only at run time, asked for but not looked at, so
+// that their latency overlaps that of later loads. The address is aligned as for Packed.
+template <int kCount>
+class FetchedFloats {
+ public:
+  FetchedFloats() = default;
+
+  SEAMOPS_DEVICE FetchedFloats(const char* row, int first, DType dtype) {
+    const bool wide = dtype == DType::float32;
+    const char* address = row + first * (wide ? 4 : 2);
+    half_[0] = load<BFloat16, kCount>(address);
+    if (wide) half_[1] = load<BFloat16, kCount>(address + 2 * kCount);
+  }
+
+  SEAMOPS_DEVICE Floats<kCount> values(DType dtype) const {
+    if (dtype == DType::float32) return bit_cast<Floats<kCount>>(*this);
+    if (dtype == DType::bfloat16) return unpack(half_[0]);
+    return unpack(bit_cast<Packed<Float16, kCount>>(half_[0]));
+  }
+
+ private:
+  Packed<BFloat16, kCount> half_[2] = {};
+};
+
+}  // namespace seamops::gpu

@@ -1,0 +1,67 @@
+// Launching kernels, overlapped with the end of the previous one where the card can do that.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "runtime/device.h"
+#include "runtime/status.h"
+#include "runtime/stream.h"
+
+namespace seamops::gpu {
+
+inline constexpr int64_t kMaxBlocks = (int64_t{1} << 22) - 1;  // HIP counts threads in 32 bits
+
+// Every kernel calls this before it touches global memory. Until then it may be running beside its
+// predecessor in the stream, so index arithmetic is best done first.
+SEAMOPS_DEVICE void await_predecessor() {
+#if SEAMOPS_SM >= 90
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// The SEAMOPS_SM of the code that this card runs, which may be older than the card.
+inline int running_architecture(const runtime::Device& device) {
+  int running = 0;
+  for (const int compiled : vendor::kCompiledArchitectures) {
+    if (compiled / 10 <= device.nvidia_architecture && compiled / 10 > running) {
+      running = compiled / 10;
+    }
+  }
+  return running;
+}
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  size_t shared_bytes = 0;
+};
+
+template <class... Parameters>
+void launch(void (*kernel)(Parameters...), const Grid& grid, const runtime::Stream& stream,
+            const std::type_identity_t<Parameters>&... arguments) {
+  constexpr size_t kSharedBytesWithoutAsking = size_t{48} << 10;
+  const auto* entry = reinterpret_cast<const void*>(kernel);
+  if (grid.shared_bytes > kSharedBytesWithoutAsking) {
+    // The card's limit, not this launch's need: another thread may be launching a larger one.
+    runtime::check(SEAMOPS_VENDOR(FuncSetAttribute)(
+                       entry, SEAMOPS_VENDOR(FuncAttributeMaxDynamicSharedMemorySize),
+                       static_cast<int>(runtime::device(stream.device).max_shared_bytes)),
+                   "reserving shared memory");
+  }
+  const vendor::LaunchConfig config{
+      static_cast<unsigned>(grid.blocks), static_cast<unsigned>(grid.threads), grid.shared_bytes,
+      static_cast<vendor::Stream>(stream.handle),
+      running_architecture(runtime::device(stream.device)) >= 90};
+  void* addresses[] = {const_cast<void*>(static_cast<const void*>(&arguments))...};
+  runtime::check(vendor::launch(entry, config, addresses), "launching a kernel");
+}
+
+// The block's dynamic shared memory, aligned to 16 bytes.
+SEAMOPS_DEVICE char* shared_memory() {
+  extern __shared__ uint4 memory[];
+  return reinterpret_cast<char*>(memory);
+}
+
+}  // namespace seamops::gpu

@@ -1,0 +1,23 @@
+// The attention prologue's steps, each in a file of its own.
+#pragma once
+
+#include "core/arguments.h"
+#include "cpu/isa.h"
+#include "ops/attention/plan.h"
+#include "ops/attention/signature.h"
+#include "runtime/stream.h"
+
+namespace seamops::attention {
+
+// check.cpp
+Plan check(Arguments<Args>& args);
+
+// prologue_cpu.cpp. `workspace` has room for the rotation as floats, its rows padded to this.
+inline constexpr int64_t kRotationPadding = 32;
+template <cpu::Isa isa>
+void run_cpu_kernel(const Plan& plan, float* workspace);
+
+// prologue.cu
+void launch_gpu_kernel(const Plan& plan, const runtime::Stream& stream, FaultSink faults);
+
+}  // namespace seamops::attention

@@ -1,0 +1,51 @@
+// The prologue's fields, in the order of its C struct and its Python signature.
+#pragma once
+
+#include "core/signature.h"
+#include "seamops/attention.h"
+
+namespace seamops::attention {
+
+using Args = seamops_qkv_norm_rope_cache_args;
+
+inline constexpr const char* kPairings[] = {"neox", "gptj"};
+inline constexpr const char* kQScalings[] = {"head", "mx", "static"};
+
+inline constexpr Field kFields[] = {
+    SEAMOPS_FIELD(input, qkv),
+    SEAMOPS_FIELD(input, qkv_k),
+    SEAMOPS_FIELD(input, qkv_v),
+    SEAMOPS_FIELD(input, cos_sin),
+    SEAMOPS_FIELD(output, k_cache),
+    SEAMOPS_FIELD(output, v_cache),
+    SEAMOPS_FIELD(input, slot_mapping),
+    SEAMOPS_FIELD(input, positions),
+    SEAMOPS_FIELD(input, query_start_loc),
+    SEAMOPS_FIELD(input, seq_lens),
+    SEAMOPS_FIELD(input, q_gamma),
+    SEAMOPS_FIELD(input, k_gamma),
+    SEAMOPS_FIELD(real, eps, .default_value = 1e-6),
+    SEAMOPS_FIELD(real, gamma_offset),
+    SEAMOPS_FIELD(flag, norm_after_rope),
+    SEAMOPS_FIELD(choice, pairing, .choices = kPairings),
+    SEAMOPS_FIELD(integers, mrope_section),
+    SEAMOPS_FIELD(flag, mrope_interleaved),
+    SEAMOPS_FIELD(input, rotation),
+    SEAMOPS_FIELD(dtype, q_dtype),
+    SEAMOPS_FIELD(choice, q_scaling, .choices = kQScalings),
+    SEAMOPS_FIELD(input, q_scaling_tensor),
+    SEAMOPS_FIELD(dtype, kv_dtype),
+    SEAMOPS_FIELD(input, k_scale),
+    SEAMOPS_FIELD(input, v_scale),
+    SEAMOPS_FIELD(output, k_scale_cache),
+    SEAMOPS_FIELD(output, v_scale_cache),
+    SEAMOPS_FIELD(output, q_out),
+    SEAMOPS_FIELD(output, q_scale_out),
+    SEAMOPS_FIELD(output, k_out),
+    SEAMOPS_FIELD(output, v_out),
+};
+
+inline constexpr Signature kSignature{"qkv_norm_rope_cache", kFields, sizeof(Args),
+                                      offsetof(Args, v_out) + sizeof(void*)};
+
+}  // namespace seamops::attention

@@ -1,0 +1,78 @@
+// How the heads are dealt out. A lane group takes a *run*: a few heads of one token, all of Q, of K
+// or of V, which share their cosines, sines and gamma. A block takes runs of one part only, so it
+// never diverges. The blocks of a tile of tokens are neighbours, so together they read whole rows.
+#pragma once
+
+#include "gpu/divisor.cuh"
+#include "ops/attention/plan.h"
+#include "runtime/vendor.h"
+
+namespace seamops::attention {
+
+struct Run {
+  int part;
+  uint32_t token;  // a spare group repeats the last token, and has no heads
+  int first_head;  // and every `head_step` from there; neighbouring groups read neighbouring heads
+  int head_step;
+  int length;  // the most heads that any run of this part has
+
+  SEAMOPS_DEVICE int head(int i) const { return first_head + i * head_step; }
+};
+
+class Tiling {
+ public:
+  Tiling(const Plan& plan, int groups_per_block, int longest_run)
+      : tokens_(plan.tokens.count),
+        tile_tokens_(lesser<uint32_t>(tokens_, groups_per_block)),
+        block_size_(plan.block_size) {
+    uint32_t blocks = 0;
+    for (int part = 0; part < Plan::kParts; ++part) {
+      const uint32_t heads = plan.parts[part].heads;
+      const uint32_t runs = ceil_div<uint32_t>(heads, longest_run);
+      parts_[part] = {blocks, gpu::Divisor(greater(runs, 1U)),
+                      static_cast<int>(ceil_div(heads, greater(runs, 1U)))};
+      blocks += ceil_div<uint32_t>(runs * tile_tokens_, groups_per_block);
+    }
+    blocks_per_tile_ = gpu::Divisor(blocks);
+    blocks_ = int64_t{blocks} * ceil_div(tokens_, tile_tokens_);
+  }
+
+  SEAMOPS_INLINE int64_t blocks() const { return blocks_; }
+
+  int longest_run() const {
+    return greater(parts_[0].length, greater(parts_[1].length, parts_[2].length));
+  }
+
+  SEAMOPS_DEVICE Run run(uint32_t block, uint32_t group, uint32_t groups_per_block) const {
+    const auto [tile, in_tile] = blocks_per_tile_.divide(block);
+    const int part = in_tile >= parts_[2].first_block ? 2 : in_tile >= parts_[1].first_block ? 1 : 0;
+    const auto& [first_block, runs, length] = parts_[part];
+    const auto [offset, first] = runs.divide((in_tile - first_block) * groups_per_block + group);
+    const uint32_t token = tile * tile_tokens_ + offset;
+    return {part, lesser(token, tokens_ - 1), token < tokens_ ? static_cast<int>(first) : kMaxHeads,
+            static_cast<int>(runs.value()), length};
+  }
+
+  // As Plan::place_of, without its 64-bit division.
+  SEAMOPS_DEVICE Place place_of(const Part& part, uint32_t t, const Token& token) const {
+    if (!part.paged) return {0, t};
+    const auto [block, row] = block_size_.divide(static_cast<uint32_t>(token.slot));
+    return token.slot < 0 ? Place{0, -1} : Place{block, row};
+  }
+
+ private:
+  struct PartTiling {
+    uint32_t first_block;  // within a tile
+    gpu::Divisor runs;     // for each token
+    int length;
+  };
+
+  int64_t blocks_;
+  uint32_t tokens_;
+  uint32_t tile_tokens_;
+  gpu::Divisor blocks_per_tile_;
+  gpu::Divisor block_size_;
+  PartTiling parts_[Plan::kParts];
+};
+
+}  // namespace seamops::attention

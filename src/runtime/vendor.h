@@ -1,0 +1,135 @@
+// The one header that knows CUDA from HIP.
+//
+// SEAMOPS_VENDOR(Name) spells cudaName or hipName. Whatever differs by more than that prefix has one
+// name in `seamops::vendor`. Kernels test SEAMOPS_SM for NVIDIA-only instructions.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#ifdef SEAMOPS_WITH_HIP
+#include <hip/hip_runtime.h>
+#define SEAMOPS_VENDOR(name) hip##name
+#define SEAMOPS_GRID_CONSTANT
+// HIP's second bound counts waves, not blocks, so it is left to the compiler.
+#define SEAMOPS_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads)
+#else
+#include <cuda_runtime.h>
+#define SEAMOPS_VENDOR(name) cuda##name
+#define SEAMOPS_GRID_CONSTANT __grid_constant__
+#define SEAMOPS_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
+#endif
+
+// The NVIDIA architecture being compiled for, as 90 for sm_90; 0 for the host and for AMD.
+#if defined(__CUDA_ARCH__) && !defined(SEAMOPS_WITH_HIP)
+#define SEAMOPS_SM (__CUDA_ARCH__ / 10)
+#else
+#define SEAMOPS_SM 0
+#endif
+
+#define SEAMOPS_DEVICE __device__ __forceinline__
+
+namespace seamops::vendor {
+
+using Status = SEAMOPS_VENDOR(Error_t);
+using Stream = SEAMOPS_VENDOR(Stream_t);
+
+struct LaunchConfig {
+  unsigned blocks;
+  unsigned threads;
+  size_t shared_bytes;
+  Stream stream;
+  bool overlaps_predecessor;  // programmatic dependent launch
+};
+
+#ifdef SEAMOPS_WITH_HIP
+
+inline constexpr const char* kName = "HIP";
+inline constexpr Status kNoKernelImage = hipErrorNoBinaryForGpu;
+using DeviceProperties = hipDeviceProp_t;
+
+inline int nvidia_architecture(const DeviceProperties& /*properties*/) { return 0; }
+inline size_t max_shared_bytes(const DeviceProperties& p) { return p.sharedMemPerBlock; }
+
+inline Status allocate_mapped(void** memory, size_t bytes) {
+  return hipHostMalloc(memory, bytes,
+                       hipHostMallocMapped | hipHostMallocPortable | hipHostMallocCoherent);
+}
+inline Status free_mapped(void* memory) { return hipHostFree(memory); }
+
+inline Status launch(const void* kernel, const LaunchConfig& config, void** arguments) {
+  return hipLaunchKernel(kernel, dim3(config.blocks), dim3(config.threads), arguments,
+                         config.shared_bytes, config.stream);
+}
+
+#ifdef SEAMOPS_GPU_SOURCE
+inline constexpr int kCompiledArchitectures[] = {0};
+
+template <class T>
+SEAMOPS_DEVICE T shuffle_xor(T value, int lane_mask) {
+  return __shfl_xor(value, lane_mask);
+}
+
+SEAMOPS_DEVICE void sync_wave() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+SEAMOPS_DEVICE float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
+
+SEAMOPS_DEVICE uint16_t float_to_half(float value) {
+  return __builtin_bit_cast(uint16_t, static_cast<_Float16>(value));
+}
+#endif
+
+#else
+
+inline constexpr const char* kName = "CUDA";
+inline constexpr Status kNoKernelImage = cudaErrorNoKernelImageForDevice;
+using DeviceProperties = cudaDeviceProp;
+
+inline int nvidia_architecture(const DeviceProperties& p) { return 10 * p.major + p.minor; }
+inline size_t max_shared_bytes(const DeviceProperties& p) { return p.sharedMemPerBlockOptin; }
+
+inline Status allocate_mapped(void** memory, size_t bytes) {
+  return cudaHostAlloc(memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable);
+}
+inline Status free_mapped(void* memory) { return cudaFreeHost(memory); }
+
+inline Status launch(const void* kernel, const LaunchConfig& config, void** arguments) {
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t native{dim3(config.blocks), dim3(config.threads),
+                                  config.shared_bytes, config.stream,
+                                  &overlap,            config.overlaps_predecessor ? 1U : 0U};
+  return cudaLaunchKernelExC(&native, kernel, arguments);
+}
+
+#ifdef SEAMOPS_GPU_SOURCE
+inline constexpr int kCompiledArchitectures[] = {__CUDA_ARCH_LIST__};  // as 900 for sm_90
+
+template <class T>
+SEAMOPS_DEVICE T shuffle_xor(T value, int lane_mask) {
+  return __shfl_xor_sync(~0U, value, lane_mask);
+}
+
+SEAMOPS_DEVICE void sync_wave() { __syncwarp(); }
+
+SEAMOPS_DEVICE float half_to_float(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+SEAMOPS_DEVICE uint16_t float_to_half(float value) {
+  uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+#endif
+
+#endif
+
+}  // namespace seamops::vendor
