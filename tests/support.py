@@ -76,3 +76,34 @@ def untouched(shape, dtype, device):
     if needed > 0.8 * available:
         pytest.skip(f"needs {needed / 2**30:.0f} GiB of memory")
     return torch.empty(shape, dtype=dtype, device=device)
+
+
+@contextlib.contextmanager
+def forbid_host_sync():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def replayed(call):
+    """Captures the call in a CUDA graph. The returned function replays it and gives its result."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+
+    def replay():
+        graph.replay()
+        return result
+
+    return replay
+
+
+def largest_allocation(call):
+    """In bytes, on any device."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = profile.profiler.kineto_results.events()
+    return max(event.nbytes() for event in events if event.name() == "[memory]")

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from seamops._operator import Operator, as_bytes
+from seamops._operator import Operator
 
 _prologue = Operator("qkv_norm_rope_cache")
 _MX_BLOCK = 32
@@ -83,9 +83,9 @@ def qkv_norm_rope_cache(
         k_to, v_to = (k_out, v_out) if k_cache is None else (k_cache, v_cache)
         q_out = first.new_empty(_q_shape(first, k is None, k_to, v_to), dtype=q_dtype)
     scaling, static_scale = ("static", q_scaling) if isinstance(q_scaling, Tensor) else (q_scaling, None)
-    scale_out = q_scale_out
-    if scale_out is None and static_scale is None and q_dtype is not None and q_dtype.itemsize == 1:
-        scale_out = _new_q_scale(q_out, scaling)
+    quantised = q_dtype is not None and q_dtype.itemsize == 1
+    if quantised and q_scale_out is None and static_scale is None:
+        q_scale_out = _new_q_scale(q_out, scaling)
 
     _prologue(
         first, k, v, cos_sin, k_cache, v_cache, slot_mapping,
@@ -93,12 +93,10 @@ def qkv_norm_rope_cache(
         q_gamma, k_gamma, eps, gamma_offset, norm_after_rope,
         pairing, mrope_section, mrope_interleaved, rotation,
         q_dtype, scaling, static_scale, kv_dtype,
-        k_scale, v_scale, as_bytes(k_scale_cache), as_bytes(v_scale_cache),
-        q_out, as_bytes(scale_out), k_out, v_out,
+        k_scale, v_scale, k_scale_cache, v_scale_cache,
+        q_out, q_scale_out, k_out, v_out,
     )  # fmt: skip
-    if q_scale_out is None and scale_out is not None and scaling == "mx":
-        return q_out, scale_out.view(torch.float8_e8m0fnu)
-    return q_out, scale_out
+    return q_out, q_scale_out
 
 
 def _q_shape(qkv: Tensor, packed: bool, k_to: Tensor | None, v_to: Tensor | None) -> tuple[int, ...]:
@@ -119,5 +117,5 @@ def _q_shape(qkv: Tensor, packed: bool, k_to: Tensor | None, v_to: Tensor | None
 
 def _new_q_scale(q: Tensor, scaling: str) -> Tensor:
     if scaling == "mx" and q.dim() == 3:
-        return q.new_empty((*q.shape[:2], q.shape[2] // _MX_BLOCK), dtype=torch.uint8)
+        return q.new_empty((*q.shape[:2], q.shape[2] // _MX_BLOCK), dtype=torch.float8_e8m0fnu)
     return q.new_empty(q.shape[:2], dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""What Inductor needs before it compiles a call that writes into a view."""
+"""What Inductor needs before it compiles a call that writes in place."""
 
 import functools
 from typing import Any
@@ -8,11 +8,14 @@ import torch
 
 @functools.cache
 def prepare() -> None:
-    """Runs when an op is first traced, so that eager programs never import Inductor.
+    """Runs when an op is first traced, so that eager programs never import Inductor."""
+    _keep_storage_offsets()
+    _allow_e8m0_outputs()
 
-    Under dynamic shapes, a view made inside the graph (`kv[1]`) is rebuilt from its symbolic
-    storage offset. Inductor has no lowering for that query, and silently takes it as 0.
-    """
+
+def _keep_storage_offsets() -> None:
+    """Under dynamic shapes, a view made inside the graph (`kv[1]`) is rebuilt from its symbolic
+    storage offset. Inductor has no lowering for that query, and silently takes it as 0."""
     from torch._inductor import lowering
     from torch._inductor.virtualized import V
 
@@ -25,3 +28,19 @@ def prepare() -> None:
         return offset.node.expr if isinstance(offset, torch.SymInt) else offset
 
     lowering.lowerings[query] = traced_offset
+
+
+def _allow_e8m0_outputs() -> None:
+    """Inductor generates no code for e8m0, so its passes skip each node that has such a tensor. That
+    includes the pass that turns a call of ours back into a write in place, which needs no code."""
+    from torch._inductor import lowering
+
+    unsupported = lowering.unsupported_input_tensor
+
+    def unsupported_unless_ours(tensor: torch.Tensor, node: Any = None) -> bool:
+        wrapped = node.args[0] if node is not None and node.args else None
+        if tensor.dtype == torch.float8_e8m0fnu and getattr(wrapped, "namespace", "") == "seamops":
+            return False
+        return bool(unsupported(tensor, node))
+
+    lowering.unsupported_input_tensor = unsupported_unless_ours  # type: ignore[assignment]

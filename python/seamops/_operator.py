@@ -71,10 +71,3 @@ def _needs_gradient(tensor: torch.Tensor) -> bool:
 
 def _trace(*_args: Any) -> None:
     _inductor.prepare()
-
-
-def as_bytes(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """An e8m0 output as uint8, which Inductor can write in place; any other as it is."""
-    if tensor is not None and tensor.dtype == torch.float8_e8m0fnu:
-        return tensor.view(torch.uint8)
-    return tensor

@@ -1,0 +1,162 @@
+"""`accelerate` changes a model's speed and nothing else."""
+
+import copy
+import io
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import seamops
+from support import counted_calls
+from tiny_models import LAYERS, build, prompts, stock_and_accelerated
+
+ARCHITECTURES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"]
+PROLOGUE = "qkv_norm_rope_cache"
+STEPS = 6
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def generate(model, inputs, **options):
+    options = {"max_new_tokens": STEPS, "do_sample": False, "disable_compile": True} | options
+    return model.generate(**inputs, output_logits=True, return_dict_in_generate=True, **options)
+
+
+def assert_generates_alike(stock, accelerated, **options):
+    inputs = prompts(stock.device)
+    expected = generate(stock, inputs, **options)
+    with counted_calls(PROLOGUE) as calls:
+        actual = generate(accelerated, inputs, **options)
+    assert calls() == LAYERS * STEPS
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert_close(actual.logits, expected.logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_beams": 3}, {"cache_implementation": "static"}, {"use_cache": False}],
+    ids=["dynamic", "beams", "static", "no cache"],
+)
+def test_generation(device, architecture, options):
+    assert_generates_alike(*stock_and_accelerated(architecture, device), **options)
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+@pytest.mark.parametrize("architecture", ["mistral", "qwen2", "qwen3"])
+def test_sliding_windows(device, architecture, cache):
+    window = {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 1}
+    models = stock_and_accelerated(architecture, device, **window)
+    assert_generates_alike(*models, cache_implementation=cache)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 3},
+        {"rope_type": "dynamic", "factor": 2.0},
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_rope_variants(device, rope):
+    changes = {"rope_parameters": rope | {"rope_theta": 100.0}, "max_position_embeddings": 12}
+    assert_generates_alike(*stock_and_accelerated("llama", device, **changes))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_static_cache_is_written_in_place_under_the_compiler(device):
+    stock, accelerated = stock_and_accelerated("qwen3", device)
+    inputs = prompts(device)
+    expected = generate(stock, inputs)
+    cache = transformers.StaticCache(stock.config, max_cache_len=9 + STEPS)
+    cache.early_initialization(3, 2, 32, torch.float32, stock.device)
+    addresses = [layer.keys.data_ptr() for layer in cache.layers]
+    accelerated.forward = torch.compile(accelerated.forward, fullgraph=True)
+    generate(accelerated, inputs, past_key_values=cache)
+    cache.reset()
+    with counted_calls(PROLOGUE) as calls:
+        actual = generate(accelerated, inputs, past_key_values=cache)
+    assert calls() == LAYERS * STEPS
+    assert_close(actual.logits, expected.logits, atol=1e-4, rtol=1e-4)
+    assert [layer.keys.data_ptr() for layer in cache.layers] == addresses
+
+
+def test_the_stock_path_runs_for_gradients(device):
+    models = stock_and_accelerated("qwen3", device)
+    inputs = prompts(device)
+    with counted_calls(PROLOGUE) as calls:
+        for model in models:
+            model(**inputs, labels=inputs["input_ids"]).loss.backward()
+    assert calls() == 0
+    assert_close(*([weight.grad for weight in model.parameters()] for model in models))
+
+
+def test_saving_and_copying_are_unchanged(tmp_path):
+    stock, accelerated = stock_and_accelerated("qwen3", "cpu")
+    assert_close(accelerated.state_dict(), stock.state_dict(), atol=0, rtol=0)
+    for name, model in (("stock", stock), ("accelerated", accelerated)):
+        model.save_pretrained(tmp_path / name)
+    for file in (tmp_path / "stock").iterdir():
+        assert file.read_bytes() == (tmp_path / "accelerated" / file.name).read_bytes(), file.name
+
+    pickled = io.BytesIO()
+    torch.save(accelerated, pickled)
+    assert_generates_alike(stock, torch.load(io.BytesIO(pickled.getvalue()), weights_only=False))
+    assert_generates_alike(stock, copy.deepcopy(accelerated))
+
+
+def test_it_returns_what_it_replaced_each_time():
+    model = build("llama", "cpu")
+    names = [f"model.layers.{layer}.self_attn" for layer in range(LAYERS)]
+    assert seamops.transformers.accelerate(model) == names
+    assert seamops.transformers.accelerate(model) == names
+    assert_generates_alike(build("llama", "cpu"), model)
+
+
+def test_an_unknown_model_is_named_and_left():
+    model = build("gemma", "cpu")
+    types = [type(module) for module in model.modules()]
+    with pytest.warns(UserWarning, match="does not know GemmaForCausalLM, and changed nothing"):
+        assert seamops.transformers.accelerate(model) == []
+    assert [type(module) for module in model.modules()] == types
+
+
+def test_a_module_with_a_foreign_norm_is_named_and_left():
+    model = build("qwen3", "cpu")
+    model.model.layers[0].self_attn.q_norm = torch.nn.LayerNorm(32)
+    with pytest.warns(UserWarning, match=r"left model\.layers\.0\.self_attn unchanged"):
+        assert seamops.transformers.accelerate(model) == ["model.layers.1.self_attn"]
+
+
+def test_a_real_model_gives_the_same_greedy_tokens(device):
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
+        model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"cannot load {REAL_MODEL}: {str(error).splitlines()[0]}")
+    inputs = tokenizer("The three primary colours are", return_tensors="pt").to(device)
+    expected = generate(model.to(device), inputs, max_new_tokens=20, min_new_tokens=20)
+    seamops.transformers.accelerate(model)
+    with counted_calls(PROLOGUE) as calls:
+        actual = generate(model, inputs, max_new_tokens=20, min_new_tokens=20)
+    assert calls() == 20 * model.config.num_hidden_layers
+    assert torch.equal(actual.sequences, expected.sequences)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_qwen3_8b_layers_are_as_accurate_in_bf16():
+    shapes = {"hidden_size": 4096, "intermediate_size": 12288, "head_dim": 128}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    stock, accelerated = stock_and_accelerated(
+        "qwen3", "cuda", initializer_range=0.02, **shapes, **heads
+    )
+    tokens = torch.randint(97, (2, 64), device="cuda")
+    exact = stock(tokens).logits
+    stock_error = (stock.bfloat16()(tokens).logits - exact).norm()
+    with counted_calls(PROLOGUE) as calls:
+        error = (accelerated.bfloat16()(tokens).logits - exact).norm()
+    assert calls() == LAYERS
+    assert error < 1.1 * stock_error
+    assert error < 0.05 * exact.norm()
