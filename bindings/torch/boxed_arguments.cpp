@@ -66,14 +66,16 @@ const seamops_tensor* BoxedArguments::take_tensor(const Field& field, AtenTensor
   tensor.device = on_cpu ? SEAMOPS_CPU : get(aoti_torch_get_device_index, handle);
   tensor.dtype = take_dtype(field, get(aoti_torch_get_dtype, handle));
   tensor.rank = static_cast<int32_t>(get(aoti_torch_get_dim, handle));
-  const int32_t axes = std::min<int32_t>(tensor.rank, SEAMOPS_MAX_RANK);  // the library refuses more
+  const int32_t axes =
+      std::min<int32_t>(tensor.rank, SEAMOPS_MAX_RANK);  // the library refuses more
   std::copy_n(get(aoti_torch_get_sizes, handle), axes, tensor.shape);
   std::copy_n(get(aoti_torch_get_strides, handle), axes, tensor.strides);
   return &tensor;
 }
 
 int32_t BoxedArguments::take_choice(const Field& field, StringHandle handle) {
-  const std::unique_ptr<StringOpaque, decltype(&torch_delete_string)> owner(handle, torch_delete_string);
+  const std::unique_ptr<StringOpaque, decltype(&torch_delete_string)> owner(handle,
+                                                                            torch_delete_string);
   const char* text = nullptr;
   TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &text));
   const auto found = std::ranges::find(field.choices, std::string_view(text));
@@ -87,15 +89,21 @@ int32_t BoxedArguments::take_choice(const Field& field, StringHandle handle) {
 
 seamops_dtype BoxedArguments::take_dtype(const Field& field, int32_t torch_dtype) {
   // In the order of seamops_dtype, from 1.
-  static const std::array kTorchDtypes{
-      aoti_torch_dtype_float32(),         aoti_torch_dtype_float16(),
-      aoti_torch_dtype_bfloat16(),        aoti_torch_dtype_float64(),
-      aoti_torch_dtype_float8_e4m3fn(),   aoti_torch_dtype_float8_e5m2(),
-      aoti_torch_dtype_float8_e4m3fnuz(), aoti_torch_dtype_float8_e5m2fnuz(),
-      torch_dtype_float8_e8m0fnu(),       aoti_torch_dtype_int8(),
-      aoti_torch_dtype_uint8(),           aoti_torch_dtype_int16(),
-      aoti_torch_dtype_int32(),           aoti_torch_dtype_int64(),
-      aoti_torch_dtype_bool()};
+  static const std::array kTorchDtypes{aoti_torch_dtype_float32(),
+                                       aoti_torch_dtype_float16(),
+                                       aoti_torch_dtype_bfloat16(),
+                                       aoti_torch_dtype_float64(),
+                                       aoti_torch_dtype_float8_e4m3fn(),
+                                       aoti_torch_dtype_float8_e5m2(),
+                                       aoti_torch_dtype_float8_e4m3fnuz(),
+                                       aoti_torch_dtype_float8_e5m2fnuz(),
+                                       torch_dtype_float8_e8m0fnu(),
+                                       aoti_torch_dtype_int8(),
+                                       aoti_torch_dtype_uint8(),
+                                       aoti_torch_dtype_int16(),
+                                       aoti_torch_dtype_int32(),
+                                       aoti_torch_dtype_int64(),
+                                       aoti_torch_dtype_bool()};
   const auto* found = std::ranges::find(kTorchDtypes, torch_dtype);
   if (found == kTorchDtypes.end()) {
     const auto scalar_type = static_cast<torch::headeronly::ScalarType>(torch_dtype);

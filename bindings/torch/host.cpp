@@ -17,14 +17,17 @@ std::array<std::atomic<seamops_fault_record*>, 128> fault_records{};
 
 using StreamGetter = AOTITorchError (*)(int32_t device, void** stream);
 
-// It lives in PyTorch's GPU library, which this one does not link, so that CPU installs load it too.
+// It lives in PyTorch's GPU library, which this one does not link, so that CPU installs load it
+// too.
 StreamGetter find_stream_getter() {
   for (const char* name : {"libtorch_cuda.so", "libtorch_hip.so"}) {
     void* library = dlopen(name, RTLD_LAZY | RTLD_NOLOAD);
-    void* symbol = library != nullptr ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+    void* symbol =
+        library != nullptr ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
     if (symbol != nullptr) return reinterpret_cast<StreamGetter>(symbol);
   }
-  throw std::runtime_error("seamops: a tensor is on a GPU, but PyTorch's GPU library is not loaded");
+  throw std::runtime_error(
+      "seamops: a tensor is on a GPU, but PyTorch's GPU library is not loaded");
 }
 
 void parallel_for_on_torch_threads(int64_t count, int64_t grain, seamops_range_task task,
@@ -87,7 +90,8 @@ Workspace::Workspace(seamops_device device, size_t bytes) {
   if (bytes == 0) return;
   const auto size = static_cast<int64_t>(bytes);
   const int64_t stride = 1;
-  const int32_t type = device == SEAMOPS_CPU ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
+  const int32_t type =
+      device == SEAMOPS_CPU ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
   AtenTensorHandle handle = nullptr;
   TORCH_ERROR_CODE_CHECK(
       aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(), type, device, &handle));

@@ -18,10 +18,14 @@ std::string schema_of(const Signature& signature) {
     if (&field != signature.fields.data()) out << ", ";
     switch (field.kind) {
       case FieldKind::input: out << "Tensor? " << field.name << "=None"; break;
-      case FieldKind::output: out << "Tensor(" << field.name << "!)? " << field.name << "=None"; break;
+      case FieldKind::output:
+        out << "Tensor(" << field.name << "!)? " << field.name << "=None";
+        break;
       case FieldKind::real: out << "float " << field.name << '=' << field.default_value; break;
       case FieldKind::flag: out << "bool " << field.name << "=False"; break;
-      case FieldKind::choice: out << "str " << field.name << '=' << std::quoted(field.choices[0]); break;
+      case FieldKind::choice:
+        out << "str " << field.name << '=' << std::quoted(field.choices[0]);
+        break;
       case FieldKind::dtype: out << "ScalarType? " << field.name << "=None"; break;
       case FieldKind::integers: out << "int[]? " << field.name << "=None"; break;
     }

@@ -43,7 +43,8 @@ void boxed_kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*result
       [](const void* args, size_t* bytes) {
         return kWorkspaceSize(static_cast<const Args*>(args), bytes);
       },
-      [](const void* args, void* workspace, size_t bytes, void* stream, seamops_fault_record* faults) {
+      [](const void* args, void* workspace, size_t bytes, void* stream,
+         seamops_fault_record* faults) {
         return kCall(static_cast<const Args*>(args), workspace, bytes, stream, faults);
       }};
   run_boxed(kOperator, stack);
@@ -51,8 +52,8 @@ void boxed_kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*result
 
 }  // namespace seamops::binding
 
-#define SEAMOPS_BIND_OPERATOR(name, signature)                                                   \
-  static const seamops::binding::Registration name##_registration(                               \
-      signature, seamops::binding::boxed_kernel<seamops_##name##_args, signature,                \
-                                                seamops_##name##_init,                           \
-                                                seamops_##name##_workspace_size, seamops_##name>)
+#define SEAMOPS_BIND_OPERATOR(name, signature)                                                \
+  static const seamops::binding::Registration name##_registration(                            \
+      signature,                                                                              \
+      seamops::binding::boxed_kernel<seamops_##name##_args, signature, seamops_##name##_init, \
+                                     seamops_##name##_workspace_size, seamops_##name>)

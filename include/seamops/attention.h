@@ -1,4 +1,5 @@
-/* The attention prologue. docs/attention.md has the full contract; core.h the calling convention. */
+/* The attention prologue. docs/attention.md has the full contract; core.h the calling convention.
+ */
 #ifndef SEAMOPS_ATTENTION_H
 #define SEAMOPS_ATTENTION_H
 

@@ -82,7 +82,9 @@ def qkv_norm_rope_cache(
     if q_out is None:
         k_to, v_to = (k_out, v_out) if k_cache is None else (k_cache, v_cache)
         q_out = first.new_empty(_q_shape(first, k is None, k_to, v_to), dtype=q_dtype)
-    scaling, static_scale = ("static", q_scaling) if isinstance(q_scaling, Tensor) else (q_scaling, None)
+    scaling, static_scale = (
+        ("static", q_scaling) if isinstance(q_scaling, Tensor) else (q_scaling, None)
+    )
     quantised = q_dtype is not None and q_dtype.itemsize == 1
     if quantised and q_scale_out is None and static_scale is None:
         q_scale_out = _new_q_scale(q_out, scaling)
@@ -99,7 +101,9 @@ def qkv_norm_rope_cache(
     return q_out, q_scale_out
 
 
-def _q_shape(qkv: Tensor, packed: bool, k_to: Tensor | None, v_to: Tensor | None) -> tuple[int, ...]:
+def _q_shape(
+    qkv: Tensor, packed: bool, k_to: Tensor | None, v_to: Tensor | None
+) -> tuple[int, ...]:
     """Where the arguments do not fit together this is any shape: the library will say why."""
     shape = qkv.shape
     if not packed:

@@ -10,14 +10,16 @@
 using namespace seamops;
 
 void api::raise_no_gpu_back_end() {
-  throw Error(SEAMOPS_DEVICE_ERROR,
-              "this build of seamops has no GPU back end; build it again with nvcc or ROCm installed");
+  throw Error(
+      SEAMOPS_DEVICE_ERROR,
+      "this build of seamops has no GPU back end; build it again with nvcc or ROCm installed");
 }
 
 seamops_status seamops_fault_record_create(seamops_device device, seamops_fault_record** record) {
   return api::guarded("fault_record_create", [&] {
     if (record == nullptr) refuse("record is NULL, expected a place for the result");
-    if (device < 0) refuse("device is ", device, ", expected a GPU's index: CPU calls need no record");
+    if (device < 0)
+      refuse("device is ", device, ", expected a GPU's index: CPU calls need no record");
     if constexpr (runtime::kHasGpu) {
       const runtime::DeviceGuard guard(device);
       void* memory = runtime::allocate_mapped(sizeof(seamops_fault_record));

@@ -53,16 +53,16 @@ seamops_status call(const typename Op::Args* given, void* workspace, size_t work
 }  // namespace seamops::api
 
 // Defines the three C functions of the operator `name`.
-#define SEAMOPS_DEFINE_OPERATOR(name, Op)                                                      \
-  void seamops_##name##_init(seamops_##name##_args* args, size_t struct_size) {                \
-    seamops::set_defaults(Op::kSignature, args, struct_size);                                  \
-  }                                                                                            \
-  seamops_status seamops_##name##_workspace_size(const seamops_##name##_args* args,            \
-                                                 size_t* bytes) {                              \
-    return seamops::api::workspace_size<Op>(args, bytes);                                      \
-  }                                                                                            \
-  seamops_status seamops_##name(const seamops_##name##_args* args, void* workspace,            \
-                                size_t workspace_bytes, void* stream,                          \
-                                seamops_fault_record* faults) {                                \
-    return seamops::api::call<Op>(args, workspace, workspace_bytes, stream, faults);           \
+#define SEAMOPS_DEFINE_OPERATOR(name, Op)                                            \
+  void seamops_##name##_init(seamops_##name##_args* args, size_t struct_size) {      \
+    seamops::set_defaults(Op::kSignature, args, struct_size);                        \
+  }                                                                                  \
+  seamops_status seamops_##name##_workspace_size(const seamops_##name##_args* args,  \
+                                                 size_t* bytes) {                    \
+    return seamops::api::workspace_size<Op>(args, bytes);                            \
+  }                                                                                  \
+  seamops_status seamops_##name(const seamops_##name##_args* args, void* workspace,  \
+                                size_t workspace_bytes, void* stream,                \
+                                seamops_fault_record* faults) {                      \
+    return seamops::api::call<Op>(args, workspace, workspace_bytes, stream, faults); \
   }

@@ -62,7 +62,9 @@ class DTypeSet {
     for (const DType member : members) bits_ |= bit(member);
   }
 
-  constexpr bool contains(DType dtype) const { return is_known(dtype) && (bits_ & bit(dtype)) != 0; }
+  constexpr bool contains(DType dtype) const {
+    return is_known(dtype) && (bits_ & bit(dtype)) != 0;
+  }
 
   constexpr DTypeSet operator|(DTypeSet other) const {
     other.bits_ |= bits_;

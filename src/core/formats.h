@@ -1,7 +1,7 @@
 // Conversions between fp32 and the narrow formats, to nearest even, in plain arithmetic.
 //
-// `Float` and `Bits` are float and uint32_t, or CPU vectors of them, so scalar code, vector code and
-// GPUs without a conversion instruction all round alike.
+// `Float` and `Bits` are float and uint32_t, or CPU vectors of them, so scalar code, vector code
+// and GPUs without a conversion instruction all round alike.
 #pragma once
 
 #include <cstdint>

@@ -17,7 +17,8 @@ class Lattice {
     if (stride == 0 || steps == 0) return;
     // Longest stride first, so that each choice leaves the rest few options.
     auto* const end = terms_.begin() + count_;
-    auto* const place = std::find_if(terms_.begin(), end, [&](Term t) { return t.stride <= stride; });
+    auto* const place =
+        std::find_if(terms_.begin(), end, [&](Term t) { return t.stride <= stride; });
     if (place != end && place->stride == stride) {
       place->steps += steps;
       return;
@@ -78,7 +79,8 @@ bool collides_along(const Tensor& tensor, int axis) {
   };
   int64_t inner_reach = 0;
   for (int other = 0; other < tensor.rank(); ++other) {
-    if (is_inner(other)) inner_reach += std::abs(tensor.byte_stride(other)) * (tensor.size(other) - 1);
+    if (is_inner(other))
+      inner_reach += std::abs(tensor.byte_stride(other)) * (tensor.size(other) - 1);
   }
   if (stride > inner_reach) return false;
 

@@ -24,8 +24,9 @@ enum class FieldKind : uint8_t {
 template <FieldKind kKind>
 using FieldType = std::conditional_t<
     kKind == FieldKind::input || kKind == FieldKind::output, const seamops_tensor*,
-    std::conditional_t<kKind == FieldKind::real, double,
-                       std::conditional_t<kKind == FieldKind::integers, seamops_integers, int32_t>>>;
+    std::conditional_t<
+        kKind == FieldKind::real, double,
+        std::conditional_t<kKind == FieldKind::integers, seamops_integers, int32_t>>>;
 
 struct Field {
   const char* name;
@@ -48,10 +49,10 @@ constexpr size_t checked_field_size() {
 }
 
 // Declares a member of the struct `Args`. What follows sets `default_value` or `choices`.
-#define SEAMOPS_FIELD(field_kind, member, ...)                                                  \
-  Field {                                                                                       \
-    .name = #member, .kind = FieldKind::field_kind, .offset = offsetof(Args, member),           \
-    .size = checked_field_size<FieldKind::field_kind, decltype(Args::member)>(), __VA_ARGS__    \
+#define SEAMOPS_FIELD(field_kind, member, ...)                                               \
+  Field {                                                                                    \
+    .name = #member, .kind = FieldKind::field_kind, .offset = offsetof(Args, member),        \
+    .size = checked_field_size<FieldKind::field_kind, decltype(Args::member)>(), __VA_ARGS__ \
   }
 
 struct Signature {

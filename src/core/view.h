@@ -23,7 +23,8 @@ SEAMOPS_INLINE float load_float(char* address, DType dtype) {
 // of a load, so fetching several before any value() overlaps their latencies.
 class FetchedIndex {
  public:
-  SEAMOPS_INLINE explicit FetchedIndex(int32_t value) : low_(value), high_(value), sign_shift_(31) {}
+  SEAMOPS_INLINE explicit FetchedIndex(int32_t value)
+      : low_(value), high_(value), sign_shift_(31) {}
 
   // An int32 is read twice, and its second copy shifted into the sign. Given a choice instead of
   // this arithmetic, compilers make the second load wait for the first.

@@ -29,7 +29,8 @@ std::atomic<seamops_parallel_for> current_parallel_for{default_parallel_for};
 }  // namespace
 
 void run_in_parallel(int64_t count, int64_t bytes_each, seamops_range_task task, void* context) {
-  const int64_t grain = std::max<int64_t>(kLeastBytesPerThread / std::max<int64_t>(bytes_each, 1), 1);
+  const int64_t grain =
+      std::max<int64_t>(kLeastBytesPerThread / std::max<int64_t>(bytes_each, 1), 1);
   if (count > grain) {
     current_parallel_for.load()(count, grain, task, context);
   } else if (count > 0) {

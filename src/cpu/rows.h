@@ -94,8 +94,8 @@ inline float largest_magnitude(const float* values, int64_t count) {
   for (; i + kLanes <= count; i += kLanes) {
     lanes = greater(lanes, Ints(magnitude_bits<Words>(load(values + i))));
   }
-  auto largest = static_cast<uint32_t>(
-      reduce_lanes(lanes, [](Ints a, Ints b) { return greater(a, b); }));
+  auto largest =
+      static_cast<uint32_t>(reduce_lanes(lanes, [](Ints a, Ints b) { return greater(a, b); }));
   for (; i < count; ++i) largest = greater(largest, magnitude_bits<uint32_t>(values[i]));
   return bit_cast<float>(largest);
 }

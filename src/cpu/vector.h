@@ -94,7 +94,9 @@ SEAMOPS_INLINE Halves to_float16(Floats v) { return narrow(encode_float16<Words>
 // ---- kLanes elements of any float type, at any alignment ----
 
 SEAMOPS_INLINE Floats load(const float* address) { return load_as<Floats>(address); }
-SEAMOPS_INLINE Floats load(const Float16* address) { return from_float16(load_as<Halves>(address)); }
+SEAMOPS_INLINE Floats load(const Float16* address) {
+  return from_float16(load_as<Halves>(address));
+}
 SEAMOPS_INLINE Floats load(const BFloat16* address) {
   return decode_bfloat16<Floats>(widen(load_as<Halves>(address)));
 }
@@ -105,7 +107,9 @@ SEAMOPS_INLINE Floats load(const double* address) {
 }
 
 SEAMOPS_INLINE void store(float* address, Floats values) { store_as(address, values); }
-SEAMOPS_INLINE void store(Float16* address, Floats values) { store_as(address, to_float16(values)); }
+SEAMOPS_INLINE void store(Float16* address, Floats values) {
+  store_as(address, to_float16(values));
+}
 SEAMOPS_INLINE void store(BFloat16* address, Floats values) {
   store_as(address, narrow(encode_bfloat16<Words>(values)));
 }

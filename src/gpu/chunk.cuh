@@ -107,7 +107,8 @@ SEAMOPS_DEVICE Packed<T> pack(const Floats<>& values) {
   } else {
     Packed<T> packed;
 #pragma unroll
-    for (int i = 0; i < kChunk / 2; ++i) packed.word[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+    for (int i = 0; i < kChunk / 2; ++i)
+      packed.word[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
     return packed;
   }
 }
@@ -128,16 +129,18 @@ SEAMOPS_DEVICE void quantise(const Floats<> (&values)[kChunks], DType dtype,
     });
   };
 #if SEAMOPS_SM >= 89
-#define SEAMOPS_ENCODE_FOUR(type)                                                           \
-  [](const float* v) {                                                                      \
-    uint32_t word;                                                                          \
-    asm("{ .reg .b16 low, high;"                                                            \
-        "cvt.rn.satfinite." type ".f32 low, %2, %1;"                                        \
-        "cvt.rn.satfinite." type ".f32 high, %4, %3;"                                       \
-        "mov.b32 %0, {low, high}; }"                                                        \
-        : "=r"(word)                                                                        \
-        : "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));                                      \
-    return word;                                                                            \
+#define SEAMOPS_ENCODE_FOUR(type)                      \
+  [](const float* v) {                                 \
+    uint32_t word;                                     \
+    asm("{ .reg .b16 low, high;"                       \
+        "cvt.rn.satfinite." type                       \
+        ".f32 low, %2, %1;"                            \
+        "cvt.rn.satfinite." type                       \
+        ".f32 high, %4, %3;"                           \
+        "mov.b32 %0, {low, high}; }"                   \
+        : "=r"(word)                                   \
+        : "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])); \
+    return word;                                       \
   }
   if (dtype == DType::e4m3fn) return each_word(SEAMOPS_ENCODE_FOUR("e4m3x2"));
   if (dtype == DType::e5m2) return each_word(SEAMOPS_ENCODE_FOUR("e5m2x2"));

@@ -50,10 +50,10 @@ void launch(void (*kernel)(Parameters...), const Grid& grid, const runtime::Stre
                        static_cast<int>(runtime::device(stream.device).max_shared_bytes)),
                    "reserving shared memory");
   }
-  const vendor::LaunchConfig config{
-      static_cast<unsigned>(grid.blocks), static_cast<unsigned>(grid.threads), grid.shared_bytes,
-      static_cast<vendor::Stream>(stream.handle),
-      running_architecture(runtime::device(stream.device)) >= 90};
+  const vendor::LaunchConfig config{static_cast<unsigned>(grid.blocks),
+                                    static_cast<unsigned>(grid.threads), grid.shared_bytes,
+                                    static_cast<vendor::Stream>(stream.handle),
+                                    running_architecture(runtime::device(stream.device)) >= 90};
   void* addresses[] = {const_cast<void*>(static_cast<const void*>(&arguments))...};
   runtime::check(vendor::launch(entry, config, addresses), "launching a kernel");
 }

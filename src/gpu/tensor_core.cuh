@@ -49,7 +49,8 @@ SEAMOPS_DEVICE void multiply_add([[maybe_unused]] const Tile& left,
                                  [[maybe_unused]] float* top, [[maybe_unused]] float* bottom) {
 #if SEAMOPS_SM >= 80
 #define SEAMOPS_MMA(type)                                                                       \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                    \
+      ".f32 "                                                                                   \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                         \
       : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])                            \
       : "r"(left.quarter[0]), "r"(left.quarter[1]), "r"(left.quarter[2]), "r"(left.quarter[3]), \

@@ -1,7 +1,7 @@
 // The one header that knows CUDA from HIP.
 //
-// SEAMOPS_VENDOR(Name) spells cudaName or hipName. Whatever differs by more than that prefix has one
-// name in `seamops::vendor`. Kernels test SEAMOPS_SM for NVIDIA-only instructions.
+// SEAMOPS_VENDOR(Name) spells cudaName or hipName. Whatever differs by more than that prefix has
+// one name in `seamops::vendor`. Kernels test SEAMOPS_SM for NVIDIA-only instructions.
 #pragma once
 
 #include <cstddef>
@@ -101,9 +101,12 @@ inline Status launch(const void* kernel, const LaunchConfig& config, void** argu
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t native{dim3(config.blocks), dim3(config.threads),
-                                  config.shared_bytes, config.stream,
-                                  &overlap,            config.overlaps_predecessor ? 1U : 0U};
+  const cudaLaunchConfig_t native{dim3(config.blocks),
+                                  dim3(config.threads),
+                                  config.shared_bytes,
+                                  config.stream,
+                                  &overlap,
+                                  config.overlaps_predecessor ? 1U : 0U};
   return cudaLaunchKernelExC(&native, kernel, arguments);
 }
 

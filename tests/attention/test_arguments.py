@@ -29,7 +29,10 @@ UNPAGED = {"k_cache": None, "v_cache": None, "slot_mapping": None}
 FP8_K = {"k_cache": ones(*PAGES, dtype=E4M3)}
 REFUSALS = [
     ({"qkv": indices(6, 256)}, "qkv has dtype int64, expected float32, float16 or bfloat16"),
-    ({"qkv": ones(6, 250, dtype=BF16)}, "qkv has shape [6, 250], expected [T, Hq*32 + 2*32 + 2*32]"),
+    (
+        {"qkv": ones(6, 250, dtype=BF16)},
+        "qkv has shape [6, 250], expected [T, Hq*32 + 2*32 + 2*32]",
+    ),
     ({"qkv": ones(6, 3, 32, dtype=BF16)}, "qkv has shape [6, 3, 32], expected [T, Hq + 2*2, 32]"),
     ({"qkv": ones(256, dtype=BF16)}, "qkv has shape [256], expected [T, "),
     ({"qkv": (ones(6, 4, 32),) * 2}, "qkv has 2 tensors, expected 1 or 3"),

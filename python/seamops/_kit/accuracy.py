@@ -65,7 +65,9 @@ def check_rounded(name: str, actual: Tensor, expected: Expected) -> None:
         return float(kept.square().mean().sqrt()) if kept.numel() else 0.0
 
     error = rms(actual.double() - expected.exact)
-    plain_error = max(rms(plain.to(actual.dtype).double() - expected.exact) for plain in expected.plain)
+    plain_error = max(
+        rms(plain.to(actual.dtype).double() - expected.exact) for plain in expected.plain
+    )
     allowed = 2 * plain_error + FP32_ULP * rms(expected.terms)
     if error > allowed:
         raise Mismatch(f"{name} has an RMS error of {error:.3g}, expected at most {allowed:.3g}")
@@ -80,7 +82,9 @@ def check_quantised(
     low, high = (bound / scale for bound in expected.bounds())
     low_code = quantisation.encode(low * (1 - low.sign() * spread), dtype)
     high_code = quantisation.encode(high * (1 + high.sign() * spread), dtype)
-    value, least, most = (quantisation.decode(code, dtype) for code in (actual, low_code, high_code))
+    value, least, most = (
+        quantisation.decode(code, dtype) for code in (actual, low_code, high_code)
+    )
     check_between(name, value, least, most)
     decided = (low_code == high_code) & ~value.isnan()
     _require(name, ~decided | (bits(actual) == low_code), bits(actual), low_code, high_code)

@@ -51,7 +51,9 @@ class _Prologue(nn.Module):
     ) -> Any:
         step = kwargs.pop(STEP_KEYWORD, None) or Step()
         if self._needs_stock_path(hidden_states, position_embeddings[0]):
-            return super().forward(hidden_states, position_embeddings, attention_mask, *args, **kwargs)
+            return super().forward(
+                hidden_states, position_embeddings, attention_mask, *args, **kwargs
+            )
 
         # transformers has called this argument both.
         cache = args[0] if args else kwargs.pop("cache", kwargs.pop("past_key_values", None))
@@ -99,7 +101,9 @@ class _Prologue(nn.Module):
         table, positions = step.angles(*position_embeddings, batch)
         options: dict[str, Any] = {"positions": positions}
         if norms := self._norms():
-            options.update(q_gamma=norms[0].weight, k_gamma=norms[1].weight, eps=norms[0].variance_epsilon)
+            options.update(
+                q_gamma=norms[0].weight, k_gamma=norms[1].weight, eps=norms[0].variance_epsilon
+            )
 
         def head_first(tokens: Tensor) -> Tensor:
             return tokens.view(batch, length, -1, self.head_dim).transpose(1, 2)
@@ -128,7 +132,10 @@ def _writable_static_layer(cache: Cache | None, index: int, batch: int, k: Tenso
     if type(layer) is not StaticLayer or not layer.is_initialized:
         return None
     fits = all(
-        held is not None and held.dtype == k.dtype and held.shape[0] == batch and not held.requires_grad
+        held is not None
+        and held.dtype == k.dtype
+        and held.shape[0] == batch
+        and not held.requires_grad
         for held in (layer.keys, layer.values)
     )
     return layer if fits else None

@@ -66,7 +66,8 @@ Sources split(Arguments<Args>& args, const Tensor& qkv, const Destinations& to) 
     const char* reason = " to fit the tokens and where K and V go";
     qkv.expect_rank(3, "[T, Hq, D]").expect_shape({qkv.size(0), qkv.size(1), width}, reason);
     Sources three{qkv, args.tensor(args.qkv_k), args.tensor(args.qkv_v)};
-    three.k.expect_dtype({qkv.dtype()}, " like Q").expect_shape({qkv.size(0), heads, width}, reason);
+    three.k.expect_dtype({qkv.dtype()}, " like Q")
+        .expect_shape({qkv.size(0), heads, width}, reason);
     three.v.expect_dtype({qkv.dtype()}, " like Q")
         .expect_shape({qkv.size(0), heads, to.v_width()}, reason);
     return three;
@@ -151,7 +152,8 @@ void plan_fixed_scale(const Tensor& scale, Part& part) {
 }
 
 void plan_computed_scale(const Tensor& scale, const Tensor& destination, Part& part) {
-  const bool mx = scale.expect_dtype(DTypeSet{DType::float32} | kExponentTypes).dtype() != DType::float32;
+  const bool mx =
+      scale.expect_dtype(DTypeSet{DType::float32} | kExponentTypes).dtype() != DType::float32;
   if (mx && (part.format.integer || part.width % kMxBlock != 0)) {
     refuse(scale.name(), " asks for MX scales on ", part.destination.dtype, " heads of width ",
            part.width, ", expected fp8 and a multiple of ", kMxBlock);
@@ -234,8 +236,10 @@ Rope plan_rope(const Args& args, const Tensor& table, int64_t tokens, int64_t wi
   }
   if (count != 3) refuse("mrope_section has ", count, " values, expected 3");
   const auto fits = [&](int64_t pairs) { return pairs >= 0 && pairs <= rope.pairs; };
-  if (!std::all_of(section, section + 3, fits) || section[0] + section[1] + section[2] != rope.pairs) {
-    refuse("mrope_section is ", Shape{{section, 3}}, ", expected counts that sum to R/2, ", rope.pairs);
+  if (!std::all_of(section, section + 3, fits) ||
+      section[0] + section[1] + section[2] != rope.pairs) {
+    refuse("mrope_section is ", Shape{{section, 3}}, ", expected counts that sum to R/2, ",
+           rope.pairs);
   }
   for (int pair = 0; pair < rope.pairs; ++pair) {
     if (interleaved) {
@@ -263,7 +267,8 @@ Tokens plan_tokens(const Args& args, const IndexArguments& given, const Tensor& 
     positions.expect_absent(" beside query_start_loc and seq_lens");
     starts.expect_given(" with seq_lens");
     lengths.expect_given(" with query_start_loc").expect_dtype(kIndexTypes).expect_rank(1, "[B]");
-    starts.expect_dtype(kIndexTypes).expect_shape({lengths.size(0) + 1}, ", one more than seq_lens");
+    starts.expect_dtype(kIndexTypes)
+        .expect_shape({lengths.size(0) + 1}, ", one more than seq_lens");
     tokens.starts = starts.view<1>();
     tokens.lengths = lengths.view<1>();
     tokens.requests = lengths.size(0);
@@ -276,7 +281,8 @@ Tokens plan_tokens(const Args& args, const IndexArguments& given, const Tensor& 
     tokens.positions = positions.expect_shape({3, count}, " for mrope_section").view<2>();
     tokens.axes = 3;
   } else if (!starts) {
-    positions.expect_given(" (or query_start_loc and seq_lens) with cos_sin").expect_dtype(kIndexTypes);
+    positions.expect_given(" (or query_start_loc and seq_lens) with cos_sin")
+        .expect_dtype(kIndexTypes);
     tokens.positions = positions.expect_shape({count}, " with no mrope_section").view<2>(1);
     tokens.axes = 1;
   }
@@ -295,7 +301,8 @@ Plan check(Arguments<Args>& args) {
                         args.tensor(args.q_scale_out), args.tensor(args.q_gamma)};
   const PartArguments k{from.k, to.k, args.tensor(args.k_scale), args.tensor(args.k_scale_cache),
                         args.tensor(args.k_gamma)};
-  const PartArguments v{from.v, to.v, args.tensor(args.v_scale), args.tensor(args.v_scale_cache), {}};
+  const PartArguments v{
+      from.v, to.v, args.tensor(args.v_scale), args.tensor(args.v_scale_cache), {}};
   const IndexArguments indices{args.tensor(args.slot_mapping), args.tensor(args.positions),
                                args.tensor(args.query_start_loc), args.tensor(args.seq_lens)};
   const Tensor table = args.tensor(args.cos_sin);
@@ -304,13 +311,15 @@ Plan check(Arguments<Args>& args) {
 
   const auto eps = static_cast<float>(args.eps);
   const auto gamma_offset = static_cast<float>(args.gamma_offset);
-  if (!(eps > 0) || std::isinf(eps)) refuse("eps is ", args.eps, ", expected an fp32 value above 0");
+  if (!(eps > 0) || std::isinf(eps))
+    refuse("eps is ", args.eps, ", expected an fp32 value above 0");
   if (!std::isfinite(gamma_offset)) {
     refuse("gamma_offset is ", args.gamma_offset, ", expected a finite fp32 value");
   }
   if (args.kv_dtype != SEAMOPS_DTYPE_NONE && to.k.dtype() != DType::uint8 &&
       to.v.dtype() != DType::uint8) {
-    refuse("kv_dtype is ", static_cast<DType>(args.kv_dtype), ", expected None as no cache is uint8");
+    refuse("kv_dtype is ", static_cast<DType>(args.kv_dtype),
+           ", expected None as no cache is uint8");
   }
   if (rotation) rotation.expect_dtype(kFloatTypes).expect_shape({width, width}, ", a head's width");
 
@@ -336,11 +345,11 @@ Plan check(Arguments<Args>& args) {
     if (part.is_copy() && given->source.is_same_view(given->destination)) part.heads = 0;
   }
 
-  expect_disjoint({&q_out, &to.k, &to.v, &q.scale_out, &k.scale_out, &v.scale_out},
-                  {unless_replaced(from.q, q_out), unless_replaced(from.k, to.k),
-                   unless_replaced(from.v, to.v), &table, &indices.slots, &indices.positions,
-                   &indices.starts, &indices.lengths, &q.gamma, &k.gamma, &rotation, &q.fixed_scale,
-                   &k.fixed_scale, &v.fixed_scale});
+  expect_disjoint(
+      {&q_out, &to.k, &to.v, &q.scale_out, &k.scale_out, &v.scale_out},
+      {unless_replaced(from.q, q_out), unless_replaced(from.k, to.k), unless_replaced(from.v, to.v),
+       &table, &indices.slots, &indices.positions, &indices.starts, &indices.lengths, &q.gamma,
+       &k.gamma, &rotation, &q.fixed_scale, &k.fixed_scale, &v.fixed_scale});
   return plan;
 }
 

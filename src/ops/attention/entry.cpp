@@ -35,7 +35,8 @@ struct Prologue {
     for (int64_t i = 0; i < plan.tokens.check_count(); ++i) {
       if (const Fault fault = plan.tokens.find_fault(i)) raise_fault(kFaultRules, fault);
     }
-    cpu::with_active_isa([&](auto isa) { run_cpu_kernel<isa>(plan, static_cast<float*>(workspace)); });
+    cpu::with_active_isa(
+        [&](auto isa) { run_cpu_kernel<isa>(plan, static_cast<float*>(workspace)); });
   }
 
   static void run_on_gpu(const Plan& plan, void* /*workspace*/, const runtime::Stream& stream,

@@ -39,7 +39,8 @@ struct Stage {
   SEAMOPS_DEVICE char* at(int i, int c) const { return chunk[c] + i * head_pitch; }
 
   // Asks for the whole run at once.
-  SEAMOPS_DEVICE void start_loading(const Part& part, const Run& run, const Columns& columns) const {
+  SEAMOPS_DEVICE void start_loading(const Part& part, const Run& run,
+                                    const Columns& columns) const {
     const char* source = part.source.at(run.token, run.first_head);
     const int64_t step = run.head_step * part.source.stride[1];
     const int heads = columns.active ? part.heads : 0;
@@ -106,7 +107,9 @@ class Angles {
     for (int i = 0; i < kChunk; ++i) {
       const unsigned pair = static_cast<unsigned>(first[i / 4]) / 4 * 4 + i % 4;
       const int axis = rope.axis_of(pair);
-      const T* row = reinterpret_cast<const T*>(axis == 0 ? rows[0] : axis == 1 ? rows[1] : rows[2]);
+      const T* row = reinterpret_cast<const T*>(axis == 0   ? rows[0]
+                                                : axis == 1 ? rows[1]
+                                                            : rows[2]);
       cos_[i / 4][i % 4] = gpu::widen(row[pair]);
       sin_[i / 4][i % 4] = gpu::widen(row[rope.pairs + pair]);
     }
@@ -129,7 +132,8 @@ class Angles {
 template <int kLanes>
 class HeadTransform {
  public:
-  SEAMOPS_DEVICE HeadTransform(const Plan& plan, const Part& part, const Columns& columns, uint32_t t)
+  SEAMOPS_DEVICE HeadTransform(const Plan& plan, const Part& part, const Columns& columns,
+                               uint32_t t)
       : plan_(plan), part_(part), turns_(columns.turns), active_(columns.active) {
     gpu::FetchedFloats<kChunk> gamma[2];
     if (part.gamma) {

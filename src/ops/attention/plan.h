@@ -42,8 +42,8 @@ struct Part {
 
 struct Rope {
   View<2> table;
-  int32_t pairs = 0;      // R / 2
-  bool adjacent = false;  // GPT-J pairing
+  int32_t pairs = 0;                     // R / 2
+  bool adjacent = false;                 // GPT-J pairing
   uint8_t axes[kMaxHeadWidth / 8] = {};  // for each pair, two bits: its row of M-RoPE's positions
 
   SEAMOPS_INLINE int axis_of(unsigned pair) const { return axes[pair / 4] >> (pair % 4 * 2) & 3; }
@@ -65,7 +65,9 @@ struct Plan {
 
   SEAMOPS_INLINE int head_width() const { return parts[0].width; }
   SEAMOPS_INLINE DType input_type() const { return parts[0].source.dtype; }
-  SEAMOPS_INLINE int total_heads() const { return parts[0].heads + parts[1].heads + parts[2].heads; }
+  SEAMOPS_INLINE int total_heads() const {
+    return parts[0].heads + parts[1].heads + parts[2].heads;
+  }
   SEAMOPS_INLINE int widest() const { return greater(head_width(), parts[2].width); }
 
   // The row is negative for a token that writes nothing.

@@ -165,8 +165,7 @@ void store_head(float* x, const Part& part, Place place, int head) {
     case Scaling::mx:
       for (int64_t block = 0; block < part.width / kMxBlock; ++block) {
         const int64_t first = block * kMxBlock;
-        const uint8_t exponent =
-            mx_exponent(largest_magnitude(x + first, kMxBlock), part.format);
+        const uint8_t exponent = mx_exponent(largest_magnitude(x + first, kMxBlock), part.format);
         element_at<uint8_t>(scale.data + block * scale.stride) = exponent;
         quantise_row(x + first, kMxBlock, mx_reciprocal(exponent),
                      {out.data + first * out.stride, out.stride, out.dtype});
@@ -188,7 +187,8 @@ void run_part(const Plan& plan, const Weights& weights, const Angles& angles, in
   for (int first = 0; first < part.heads; first += kBatch) {
     const int count = lesser(kBatch, part.heads - first);
     const auto norm = [&] { normalise(heads, count, part.width, weights.gamma[index], plan.eps); };
-    for (int h = 0; h < count; ++h) load_row(row_of(part.source, t, first + h), part.width, heads[h]);
+    for (int h = 0; h < count; ++h)
+      load_row(row_of(part.source, t, first + h), part.width, heads[h]);
     if (part.gamma && !plan.norm_after_rope) norm();
     for (int h = 0; h < count && part.gets_rope; ++h) angles.apply(heads[h]);
     if (part.gamma && plan.norm_after_rope) norm();

@@ -17,7 +17,8 @@ struct Layout {
   static constexpr int kLanes = kWidth / kLaneWidth;
   static constexpr int kGroups = kThreads / kLanes;
   static constexpr int kRunLength = kTile * kLanes / 32;
-  static constexpr int kPitch = 2 * kWidth + 16;  // the padding spreads a tile's rows over the banks
+  static constexpr int kPitch =
+      2 * kWidth + 16;  // the padding spreads a tile's rows over the banks
   static constexpr int kMatrixBytes = kWidth * kPitch;
   static constexpr int kSharedBytes = kMatrixBytes + kGroups * kRunLength * kPitch;
   static constexpr int kResidentBlocks = kWidth == 64 ? 3 : kWidth == 128 ? 2 : 1;
@@ -60,7 +61,8 @@ SEAMOPS_DEVICE void multiply(const char* heads, const char* matrix,
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int element = n % 32 / 4 + 2 * half;
-        gpu::multiply_add<T>(left, right, half, &result[0][n / 32][element], &result[1][n / 32][element]);
+        gpu::multiply_add<T>(left, right, half, &result[0][n / 32][element],
+                             &result[1][n / 32][element]);
       }
     }
   }
@@ -68,7 +70,8 @@ SEAMOPS_DEVICE void multiply(const char* heads, const char* matrix,
 
 template <class T, int kWidth>
 SEAMOPS_DEVICE void rotate_run(const Plan& plan, const Tiling& tiling, const Run& run,
-                               const Columns& columns, const Stage<T>& stage, const char* warp_heads) {
+                               const Columns& columns, const Stage<T>& stage,
+                               const char* warp_heads) {
   constexpr int kLanes = Layout<kWidth>::kLanes;
   const Part& part = plan.parts[run.part];
   stage.start_loading(part, run, columns);
@@ -91,7 +94,8 @@ SEAMOPS_DEVICE void rotate_run(const Plan& plan, const Tiling& tiling, const Run
 
   int quad_columns[kChunks];
 #pragma unroll
-  for (int c = 0; c < kChunks; ++c) quad_columns[c] = 32 * c + static_cast<int>(threadIdx.x) % 4 * kChunk;
+  for (int c = 0; c < kChunks; ++c)
+    quad_columns[c] = 32 * c + static_cast<int>(threadIdx.x) % 4 * kChunk;
   const int quad = static_cast<int>(threadIdx.x) % kLanes / 4;
   HeadWriter<T, 4, kChunks> writer(part, run.head(2 * quad), run.head_step, quad_columns, true);
   writer.aim(place);
@@ -132,8 +136,10 @@ bool try_launch(const Plan& plan, const runtime::Stream& stream, FaultSink fault
   using L = Layout<kWidth>;
   const runtime::Device& device = runtime::device(stream.device);
   const Tiling tiling(plan, L::kGroups, L::kRunLength);
-  if (L::kSharedBytes > device.max_shared_bytes || tiling.blocks() >= gpu::Divisor::kLimit) return false;
-  const int64_t resident = lesser<int64_t>(L::kResidentBlocks, device.max_shared_bytes / L::kSharedBytes);
+  if (L::kSharedBytes > device.max_shared_bytes || tiling.blocks() >= gpu::Divisor::kLimit)
+    return false;
+  const int64_t resident =
+      lesser<int64_t>(L::kResidentBlocks, device.max_shared_bytes / L::kSharedBytes);
   const gpu::Grid grid{lesser(tiling.blocks(), resident * device.multiprocessors), kThreads,
                        L::kSharedBytes};
   const auto kernel = plan.input_type() == DType::bfloat16 ? rotating_prologue<BFloat16, kWidth>

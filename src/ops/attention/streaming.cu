@@ -1,7 +1,8 @@
 // The main kernel. A group of D/16 lanes takes a run of heads (tiling.cuh). Each lane asks for its
 // 16 elements of every head at once, into shared memory of its own, and follows the position to its
 // cosines and sines while they arrive. Then it takes the heads in turn through norm, RoPE and the
-// store. Each byte crosses the bus once, and there is no barrier. The last blocks check the indices.
+// store. Each byte crosses the bus once, and there is no barrier. The last blocks check the
+// indices.
 #include <bit>
 #include <cstdlib>
 
@@ -27,7 +28,8 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(kThreads, kResidentBlocks) void streaming_prolo
     FaultSink faults) {
   if (blockIdx.x >= tiling.blocks()) {
     gpu::await_predecessor();
-    return record_faults(plan.tokens, faults, blockIdx.x - tiling.blocks(), gridDim.x - tiling.blocks());
+    return record_faults(plan.tokens, faults, blockIdx.x - tiling.blocks(),
+                         gridDim.x - tiling.blocks());
   }
   const Run run = tiling.run(blockIdx.x, threadIdx.x / kLanes, kThreads / kLanes);
   const Columns columns(plan, plan.parts[run.part], threadIdx.x % kLanes);
@@ -40,9 +42,11 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(kThreads, kResidentBlocks) void streaming_prolo
 
 // Long runs spread the setup over more heads; short ones spread a small call over every SM.
 int choose_run_length(const Plan& plan, int lanes, const runtime::Device& device) {
-  if (const char* forced = std::getenv("TUNE_RUN"); forced && *forced != '0') return std::atoi(forced);
+  if (const char* forced = std::getenv("TUNE_RUN"); forced && *forced != '0')
+    return std::atoi(forced);
   const int longest = 8 / size_of(plan.input_type());
-  const int64_t resident_groups = int64_t{device.multiprocessors} * kResidentBlocks * kThreads / lanes;
+  const int64_t resident_groups =
+      int64_t{device.multiprocessors} * kResidentBlocks * kThreads / lanes;
   return static_cast<int>(
       lesser<int64_t>(ceil_div(plan.tokens.count * plan.total_heads(), resident_groups), longest));
 }
@@ -63,9 +67,9 @@ bool try_launch_streaming(const Plan& plan, const runtime::Stream& stream, Fault
   const int lanes = greater<int>(std::bit_ceil<unsigned>(plan.widest() / kLaneWidth), 4);
   const Tiling tiling(plan, kThreads / lanes,
                       choose_run_length(plan, lanes, runtime::device(stream.device)));
-  const gpu::Grid grid{tiling.blocks() + ceil_div<int64_t>(plan.tokens.check_count(), kThreads),
-                       kThreads,
-                       size_t{kThreads} * kLaneWidth * size_of(plan.input_type()) * tiling.longest_run()};
+  const gpu::Grid grid{
+      tiling.blocks() + ceil_div<int64_t>(plan.tokens.check_count(), kThreads), kThreads,
+      size_t{kThreads} * kLaneWidth * size_of(plan.input_type()) * tiling.longest_run()};
   if (grid.blocks > gpu::kMaxBlocks) return false;
   with_activation_type(plan.input_type(), [&]<class T>(T) {
     gpu::launch(kernel_for<T>(lanes), grid, stream, plan, tiling, faults);

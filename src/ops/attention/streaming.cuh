@@ -11,7 +11,8 @@ SEAMOPS_DEVICE void stream_run(const Plan& plan, const Tiling& tiling, const Run
                                const Columns& columns, const Stage<T>& stage) {
   const Part& part = plan.parts[run.part];
   stage.start_loading(part, run, columns);
-  HeadWriter<T, kLanes, 2> writer(part, run.first_head, run.head_step, columns.first, columns.active);
+  HeadWriter<T, kLanes, 2> writer(part, run.first_head, run.head_step, columns.first,
+                                  columns.active);
   const HeadTransform<kLanes> transform(plan, part, columns, run.token);
   writer.aim(tiling.place_of(part, run.token, transform.token()));
   gpu::await_copies();

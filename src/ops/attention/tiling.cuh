@@ -45,7 +45,9 @@ class Tiling {
 
   SEAMOPS_DEVICE Run run(uint32_t block, uint32_t group, uint32_t groups_per_block) const {
     const auto [tile, in_tile] = blocks_per_tile_.divide(block);
-    const int part = in_tile >= parts_[2].first_block ? 2 : in_tile >= parts_[1].first_block ? 1 : 0;
+    const int part = in_tile >= parts_[2].first_block   ? 2
+                     : in_tile >= parts_[1].first_block ? 1
+                                                        : 0;
     const auto& [first_block, runs, length] = parts_[part];
     const auto [offset, first] = runs.divide((in_tile - first_block) * groups_per_block + group);
     const uint32_t token = tile * tile_tokens_ + offset;

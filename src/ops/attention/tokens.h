@@ -76,7 +76,8 @@ struct Tokens {
     const FetchedIndex slot = has_slot ? slots.fetch_index(i) : FetchedIndex(-1);
     for (int axis = 0; axis < axes && i < count; ++axis) {
       const int64_t position = positions.index_at(axis, i);
-      if (!in_table(position)) return {kPositionOutsideTable, axis * count + i, position, table_rows};
+      if (!in_table(position))
+        return {kPositionOutsideTable, axis * count + i, position, table_rows};
     }
     return slot.value() < capacity ? Fault{} : Fault{kSlotPastCache, i, slot.value(), capacity};
   }

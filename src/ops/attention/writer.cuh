@@ -91,7 +91,8 @@ class HeadWriter {
   SEAMOPS_DEVICE void divide_by_block_scales(gpu::Floats<> (&x)[kChunks]) const {
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
-      const float amax = gpu::group_largest_magnitude<kMxBlock / gpu::kChunk>(x[c].largest_magnitude());
+      const float amax =
+          gpu::group_largest_magnitude<kMxBlock / gpu::kChunk>(x[c].largest_magnitude());
       const uint8_t exponent = mx_exponent(amax, part_.format);
       if (live() && columns_[c] % kMxBlock == 0) {
         element_at<uint8_t>(scale_ + columns_[c] / kMxBlock * part_.scale.stride[3]) = exponent;

@@ -134,7 +134,9 @@ class _Builder:
                 args["q_scaling"] = self.static_scale(store, case.q_heads, case.width)
         if case.head_first_q:
             dtype = store.dtype if store else case.dtype
-            args["q_out"] = self.garbage(dtype, case.q_heads, case.tokens, case.width).transpose(0, 1)
+            args["q_out"] = self.garbage(dtype, case.q_heads, case.tokens, case.width).transpose(
+                0, 1
+            )
         return args
 
     def cache(self, name: str, store: Store | None, width: int) -> Arguments:

@@ -42,7 +42,10 @@ def plain_prologue(args: Arguments, mrope_axes: Tensor | None) -> Result:
         if scale_cache is not None:
             scale_cache[place] = scale
     q, q_scale = _store(
-        transform(q, args["q_gamma"]), args.get("q_dtype", q.dtype), None, args.get("q_scaling") == "mx"
+        transform(q, args["q_gamma"]),
+        args.get("q_dtype", q.dtype),
+        None,
+        args.get("q_scaling") == "mx",
     )
     return (args["q_out"].copy_(q) if "q_out" in args else q), q_scale
 
@@ -67,7 +70,10 @@ def _store(x: Tensor, dtype: torch.dtype, static_scale: Tensor | None, mx: bool)
     elif mx:
         blocks = x.unflatten(-1, (-1, quantisation.MX_BLOCK))
         exponent = (blocks.abs().amax(-1) / largest).log2().ceil().clamp(min=-127)
-        x, computed = (blocks / exponent.exp2()[..., None]).flatten(-2), (exponent + 127).to(torch.uint8)
+        x, computed = (
+            (blocks / exponent.exp2()[..., None]).flatten(-2),
+            (exponent + 127).to(torch.uint8),
+        )
     else:
         computed = x.abs().amax(-1).clamp(min=1e-12) / largest
         x = x / computed[..., None]
@@ -90,7 +96,9 @@ def bind_plain(function: Callable[..., Result], args: Arguments) -> Callable[[],
 def hpc_ops_can_run(case: Case, device: torch.device) -> bool:
     plain = not case.rotation and case.positions == "given" and case.width == 128
     listed = (case.q_heads, case.kv_heads) in ((64, 8), (8, 1))
-    return plain and listed and device.type == "cuda" and importlib.util.find_spec("hpc") is not None
+    return (
+        plain and listed and device.type == "cuda" and importlib.util.find_spec("hpc") is not None
+    )
 
 
 def bind_hpc_ops(args: Arguments) -> Callable[[], Any]:
@@ -109,10 +117,18 @@ def bind_hpc_ops(args: Arguments) -> Callable[[], Any]:
         lengths, starts = args["positions"] + 1, range(tokens + 1)
         columns = -(-len(args["cos_sin"]) // block_size)
         tables = (torch.arange(tokens) % blocks)[:, None].repeat(1, columns)
-    common = (k_cache, args["v_cache"], qkv, args["cos_sin"], *map(as_int32, (lengths, starts, tables)))
+    common = (
+        k_cache,
+        args["v_cache"],
+        qkv,
+        args["cos_sin"],
+        *map(as_int32, (lengths, starts, tables)),
+    )
     norms = {"q_norm_weight": args["q_gamma"].float(), "k_norm_weight": args["k_gamma"].float()}
     if k_cache.dtype == qkv.dtype:
-        return functools.partial(hpc.rope_norm_store_kv, *common, prefill, **norms, qk_norm_policy=2)
+        return functools.partial(
+            hpc.rope_norm_store_kv, *common, prefill, **norms, qk_norm_policy=2
+        )
     scale = args["v_scale"][:1]
     return functools.partial(
         hpc.rope_norm_store_kv_fp8, *common, prefill, scale, scale, 1, tokens if prefill else 1,

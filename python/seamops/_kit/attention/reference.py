@@ -81,7 +81,11 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, pairing: str) -> Tensor:
 
 
 def transform(
-    args: Arguments, heads: Tensor, gamma: Tensor | None, positions: Tensor | None, dtype: torch.dtype
+    args: Arguments,
+    heads: Tensor,
+    gamma: Tensor | None,
+    positions: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     """Steps 1 and 2 for Q or K, computed in `dtype`."""
 

@@ -22,9 +22,15 @@ RESULTS_VERSION = 1
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("family", nargs="?", choices=run.families(), help="default: all")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    parser.add_argument("--only", metavar="TEXT", default="", help="workloads with TEXT in their name")
     parser.add_argument(
-        "--skip", metavar="PEER", action="append", default=[], help="leave out a peer, such as compile"
+        "--only", metavar="TEXT", default="", help="workloads with TEXT in their name"
+    )
+    parser.add_argument(
+        "--skip",
+        metavar="PEER",
+        action="append",
+        default=[],
+        help="leave out a peer, such as compile",
     )
     parser.add_argument(
         "--json",
@@ -88,7 +94,9 @@ def _report(
     console = Console(stderr=json_path == "-")
     if not console.is_terminal:
         console.width = 200
-    console.print(f"{_describe(device)}; copy rate {copy_rate / 1e3:.1f} GB/s; times in µs", highlight=False)
+    console.print(
+        f"{_describe(device)}; copy rate {copy_rate / 1e3:.1f} GB/s; times in µs", highlight=False
+    )
     console.print(_table([row for _, row in rows]))
     for _, row in rows:
         for peer, reason in row.failures.items():

@@ -40,7 +40,9 @@ class Row:
 
 def families() -> list[str]:
     packages = [module.name for module in pkgutil.iter_modules(_kit.__path__) if module.ispkg]
-    return [name for name in packages if importlib.util.find_spec(f"{_kit.__name__}.{name}.workloads")]
+    return [
+        name for name in packages if importlib.util.find_spec(f"{_kit.__name__}.{name}.workloads")
+    ]
 
 
 def workloads_of(family: str, device: torch.device) -> list[Workload]:
@@ -48,7 +50,9 @@ def workloads_of(family: str, device: torch.device) -> list[Workload]:
 
 
 @torch.no_grad()
-def measure(workload: Workload, device: torch.device, copy_rate: float, skip: Collection[str]) -> Row:
+def measure(
+    workload: Workload, device: torch.device, copy_rate: float, skip: Collection[str]
+) -> Row:
     first = workload.make_inputs(0)
     workload.verify(first)
     floor_bytes = workload.floor_bytes(first)

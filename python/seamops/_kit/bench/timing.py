@@ -61,7 +61,9 @@ def _time_graph(calls: Sequence[Call]) -> float:
             graph.replay()
             event.record()
         torch.cuda.synchronize()
-        return [start.elapsed_time(end) * 1e3 for start, end in zip(events, events[1:], strict=False)]
+        return [
+            start.elapsed_time(end) * 1e3 for start, end in zip(events, events[1:], strict=False)
+        ]
 
     replays = min(max(int(_GPU_BUDGET / replay(1)[0]), 5), 200)
     return statistics.median(replay(replays)) / (rounds * len(calls))
