@@ -6,6 +6,7 @@
 
 #include "core/formats.h"
 #include "gpu/lanes.cuh"
+#include "gpu/math.cuh"
 #include "runtime/vendor.h"
 
 namespace seamops::gpu {
@@ -52,16 +53,6 @@ SEAMOPS_DEVICE void store(char* address, const Packed<T, kCount>& packed) {
 SEAMOPS_DEVICE float widen(float value) { return value; }
 SEAMOPS_DEVICE float widen(BFloat16 value) { return to_float(value); }
 SEAMOPS_DEVICE float widen(Float16 value) { return vendor::half_to_float(value.bits); }
-
-// Within an ulp, and exact for a power of two.
-SEAMOPS_DEVICE float reciprocal(float value) {
-#if SEAMOPS_SM > 0
-  asm("rcp.approx.f32 %0, %0;" : "+f"(value));
-  return value;
-#else
-  return 1 / value;
-#endif
-}
 
 template <class T, int kCount>
 SEAMOPS_DEVICE Floats<kCount> unpack(const Packed<T, kCount>& packed) {
@@ -113,43 +104,6 @@ SEAMOPS_DEVICE Packed<T> pack(const Floats<>& values) {
   }
 }
 
-// Rounds and saturates kChunks chunks to a quantised type, with one branch on the type for all.
-template <int kChunks>
-SEAMOPS_DEVICE void quantise(const Floats<> (&values)[kChunks], DType dtype,
-                             const ByteFormat& format, Packed<uint8_t> (&packed)[kChunks]) {
-  const auto each_word = [&](auto encode_four) {
-#pragma unroll
-    for (int i = 0; i < 2 * kChunks; ++i) {
-      packed[i / 2].word[i % 2] = encode_four(&values[i / 2].value[i % 2 * 4]);
-    }
-  };
-  const auto each_byte = [&](auto encode) {
-    each_word([&](const float* v) {
-      return encode(v[0]) | encode(v[1]) << 8 | encode(v[2]) << 16 | encode(v[3]) << 24;
-    });
-  };
-#if SEAMOPS_SM >= 89
-#define SEAMOPS_ENCODE_FOUR(type)                      \
-  [](const float* v) {                                 \
-    uint32_t word;                                     \
-    asm("{ .reg .b16 low, high;"                       \
-        "cvt.rn.satfinite." type                       \
-        ".f32 low, %2, %1;"                            \
-        "cvt.rn.satfinite." type                       \
-        ".f32 high, %4, %3;"                           \
-        "mov.b32 %0, {low, high}; }"                   \
-        : "=r"(word)                                   \
-        : "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])); \
-    return word;                                       \
-  }
-  if (dtype == DType::e4m3fn) return each_word(SEAMOPS_ENCODE_FOUR("e4m3x2"));
-  if (dtype == DType::e5m2) return each_word(SEAMOPS_ENCODE_FOUR("e5m2x2"));
-#undef SEAMOPS_ENCODE_FOUR
-#endif
-  if (dtype == DType::int8) return each_byte([](float v) { return encode_int8<uint32_t>(v); });
-  each_byte([&](float v) { return encode_fp8<uint32_t>(v, format); });
-}
-
 // kCount elements of an activation type known only at run time, asked for but not looked at, so
 // that their latency overlaps that of later loads. The address is aligned as for Packed.
 template <int kCount>
@@ -164,10 +118,13 @@ class FetchedFloats {
     if (wide) half_[1] = load<BFloat16, kCount>(address + 2 * kCount);
   }
 
-  SEAMOPS_DEVICE Floats<kCount> values(DType dtype) const {
-    if (dtype == DType::float32) return bit_cast<Floats<kCount>>(*this);
-    if (dtype == DType::bfloat16) return unpack(half_[0]);
-    return unpack(bit_cast<Packed<Float16, kCount>>(half_[0]));
+  template <class T>
+  SEAMOPS_DEVICE Floats<kCount> values() const {
+    if constexpr (std::is_same_v<T, float>) {
+      return bit_cast<Floats<kCount>>(*this);
+    } else {
+      return unpack(bit_cast<Packed<T, kCount>>(half_[0]));
+    }
   }
 
  private:

@@ -22,6 +22,13 @@ SEAMOPS_DEVICE void start_copy(char* shared, const char* global) {
   }
 }
 
+// Starts a line on its way to the L2 cache. Safe before await_predecessor(): nothing is read.
+SEAMOPS_DEVICE void prefetch([[maybe_unused]] const char* global) {
+#if SEAMOPS_SM > 0
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global) : "memory");
+#endif
+}
+
 // After this, the thread may read what it has itself asked for.
 SEAMOPS_DEVICE void await_copies() {
 #if SEAMOPS_SM >= 80

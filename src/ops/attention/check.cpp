@@ -1,5 +1,6 @@
 // Refuses bad arguments, and turns good ones into a Plan.
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 #include "core/overlap.h"
@@ -324,7 +325,8 @@ Plan check(Arguments<Args>& args) {
   if (rotation) rotation.expect_dtype(kFloatTypes).expect_shape({width, width}, ", a head's width");
 
   const Rope rope = plan_rope(args, table, qkv.size(0), width);
-  Plan plan{.eps = eps,
+  Plan plan{.eps = greater(eps, FLT_MIN),  // GPUs take the root of normal numbers only
+
             .gamma_offset = gamma_offset,
             .reciprocal_width = 1.0F / static_cast<float>(greater<int64_t>(width, 1)),
             .norm_after_rope = args.norm_after_rope != 0,

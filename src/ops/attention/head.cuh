@@ -59,127 +59,149 @@ struct Stage {
   }
 };
 
-// A lane's eight cosines and sines.
-class Angles {
+// A lane's part of gamma, asked for but not looked at.
+class Gamma {
  public:
-  Angles() = default;
+  SEAMOPS_DEVICE Gamma(const Part& part, const Columns& columns) {
+    if (!part.gamma) return;
+#pragma unroll
+    for (int c = 0; c < 2; ++c) fetched_[c] = {part.gamma.data, columns.first[c], part.gamma.dtype};
+  }
 
-  SEAMOPS_DEVICE Angles(const Plan& plan, const Columns& columns, const Token& token) {
-    const Rope& rope = plan.rope;
-    // In two fours: with GPT-J pairing each chunk has four pairs of its own.
-    const int first[2] = {rope.adjacent ? columns.first[0] / 2 : columns.first[0],
-                          rope.adjacent ? columns.first[1] / 2 : columns.first[0] + 4};
-    with_activation_type(rope.table.dtype, [&]<class T>(T) {
-      if (plan.tokens.axes == 3) {
-        gather<T>(rope, first, token);
-      } else {
-        load<T>(rope, first, token.position[0]);
+  SEAMOPS_DEVICE void multiply(const Plan& plan, const Part& part, Floats<> (&x)[2]) const {
+    with_activation_type(part.gamma.dtype, [&]<class T>(T) {
+#pragma unroll
+      for (int c = 0; c < 2; ++c) {
+        const Floats<> gamma = fetched_[c].values<T>();
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) x[c][i] *= gamma[i] + plan.gamma_offset;
       }
     });
   }
 
-  SEAMOPS_DEVICE void apply(Floats<> (&x)[2], bool adjacent) const {
-    if (adjacent) {
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) turn(x[i / 4][i % 4 * 2], x[i / 4][i % 4 * 2 + 1], i);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) turn(x[0][i], x[1][i], i);
-    }
-  }
-
  private:
-  template <class T>
-  SEAMOPS_DEVICE void load(const Rope& rope, const int (&first)[2], int64_t position) {
-    const char* row = rope.table.at(position);
-#pragma unroll
-    for (int c = 0; c < 2; ++c) {
-      cos_[c] = gpu::unpack(gpu::load<T, 4>(row + first[c] * sizeof(T)));
-      sin_[c] = gpu::unpack(gpu::load<T, 4>(row + (rope.pairs + first[c]) * sizeof(T)));
-    }
-  }
-
-  template <class T>
-  SEAMOPS_DEVICE void gather(const Rope& rope, const int (&first)[2], const Token& token) {
-    const char* const rows[3] = {rope.table.at(token.position[0]), rope.table.at(token.position[1]),
-                                 rope.table.at(token.position[2])};
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      const unsigned pair = static_cast<unsigned>(first[i / 4]) / 4 * 4 + i % 4;
-      const int axis = rope.axis_of(pair);
-      const T* row = reinterpret_cast<const T*>(axis == 0   ? rows[0]
-                                                : axis == 1 ? rows[1]
-                                                            : rows[2]);
-      cos_[i / 4][i % 4] = gpu::widen(row[pair]);
-      sin_[i / 4][i % 4] = gpu::widen(row[rope.pairs + pair]);
-    }
-  }
-
-  SEAMOPS_DEVICE void turn(float& a, float& b, int i) const {
-    const float cos = cos_[i / 4][i % 4];
-    const float sin = sin_[i / 4][i % 4];
-    const float a_sin = a * sin;
-    a = fmaf(a, cos, -b * sin);
-    b = fmaf(b, cos, a_sin);
-  }
-
-  Floats<4> cos_[2];
-  Floats<4> sin_[2];
+  gpu::FetchedFloats<kChunk> fetched_[2];
 };
 
-// What the heads of a run share. Making one issues its loads in the order that overlaps them most:
-// gamma and the indices together, then the table row that the position names.
+// A lane's eight cosines and sines, in two fours: with GPT-J pairing each chunk has four pairs.
+struct Angles {
+  Floats<4> cos[2] = {};
+  Floats<4> sin[2] = {};
+
+  SEAMOPS_DEVICE Angles(const Plan& plan, const Columns& columns, const Token& token) {
+    if (!columns.turns) return;
+    const Rope& rope = plan.rope;
+    const int first[2] = {rope.adjacent ? columns.first[0] / 2 : columns.first[0],
+                          rope.adjacent ? columns.first[1] / 2 : columns.first[0] + 4};
+    with_activation_type(rope.table.dtype, [&]<class T>(T) {
+      const auto load = [&](int axis, int column) {
+        return gpu::unpack(
+            gpu::load<T, 4>(rope.table.at(token.position[axis]) + column * sizeof(T)));
+      };
+#pragma unroll
+      for (int c = 0; c < 2; ++c) {
+        cos[c] = load(0, first[c]);
+        sin[c] = load(0, rope.pairs + first[c]);
+      }
+      if (plan.tokens.axes != 3) return;
+      // Whole vectors from each of M-RoPE's rows cost less than single elements from the right one.
+#pragma unroll
+      for (int c = 0; c < 2; ++c) {
+        const unsigned axes = rope.axes[static_cast<unsigned>(first[c]) / 4];
+#pragma unroll
+        for (int axis = 1; axis < 3; ++axis) {
+          const Floats<4> axis_cos = load(axis, first[c]);
+          const Floats<4> axis_sin = load(axis, rope.pairs + first[c]);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const bool chosen = (axes & axis << 2 * i) != 0;
+            cos[c][i] = chosen ? axis_cos[i] : cos[c][i];
+            sin[c][i] = chosen ? axis_sin[i] : sin[c][i];
+          }
+        }
+      }
+    });
+  }
+};
+
+// Norm and RoPE for the heads of a run. Gamma is folded into the angles once, and the norm's
+// factor commutes with RoPE, so each element costs a square, a multiply and a multiply-add.
 template <int kLanes>
 class HeadTransform {
  public:
   SEAMOPS_DEVICE HeadTransform(const Plan& plan, const Part& part, const Columns& columns,
-                               uint32_t t)
-      : plan_(plan), part_(part), turns_(columns.turns), active_(columns.active) {
-    gpu::FetchedFloats<kChunk> gamma[2];
-    if (part.gamma) {
+                               const Gamma& gamma, const Angles& angles)
+      : plan_(plan),
+        part_(part),
+        columns_(columns),
+        norm_before_(part.gamma && !plan.norm_after_rope),
+        norm_after_(part.gamma && plan.norm_after_rope) {
 #pragma unroll
-      for (int c = 0; c < 2; ++c) gamma[c] = {part.gamma.data, columns.first[c], part.gamma.dtype};
-    }
-    token_ = plan.tokens.locate(t);
-    if (turns_) angles_ = Angles(plan, columns, token_);
-    if (part.gamma) {
-#pragma unroll
-      for (int c = 0; c < 2; ++c) {
-        gamma_[c] = gamma[c].values(part.gamma.dtype);
-#pragma unroll
-        for (int i = 0; i < kChunk; ++i) gamma_[c][i] += plan.gamma_offset;
-      }
-    }
+    for (int i = 0; i < kLaneWidth; ++i) own_[i / kChunk][i % kChunk] = 1;
+    if (norm_before_) gamma.multiply(plan, part, own_);
+    for_each_pair([&](int pair, auto first, auto second) {
+      const float cos = angles.cos[pair / 4][pair % 4];
+      const float sin = angles.sin[pair / 4][pair % 4];
+      first(partners_) = -sin * second(own_);
+      second(partners_) = sin * first(own_);
+      first(own_) *= cos;
+      second(own_) *= cos;
+    });
   }
 
-  SEAMOPS_DEVICE const Token& token() const { return token_; }
-
-  SEAMOPS_DEVICE void apply(Floats<> (&x)[2]) const {
-    if (part_.gamma && !plan_.norm_after_rope) normalise(x);
-    if (turns_) angles_.apply(x, plan_.rope.adjacent);
-    if (part_.gamma && plan_.norm_after_rope) normalise(x);
+  // Returns the factor that the head is still to be multiplied by.
+  SEAMOPS_DEVICE float apply(Floats<> (&x)[2]) const {
+    float factor = norm_before_ ? inverse_rms(x) : 1;
+    for_each_pair([&](int /*pair*/, auto first, auto second) {
+      const float from_first = first(x) * second(partners_);
+      first(x) = fmaf(first(x), first(own_), second(x) * first(partners_));
+      second(x) = fmaf(second(x), second(own_), from_first);
+    });
+    if (__builtin_expect(!columns_.turns && norm_before_, 0)) {
+#pragma unroll
+      for (int i = 0; i < kLaneWidth; ++i)
+        x[i / kChunk][i % kChunk] *= own_[i / kChunk][i % kChunk];
+    }
+    if (__builtin_expect(norm_after_, 0)) {
+      factor = inverse_rms(x);
+      Gamma(part_, columns_).multiply(plan_, part_, x);
+    }
+    return factor;
   }
 
  private:
-  SEAMOPS_DEVICE void normalise(Floats<> (&x)[2]) const {
+  // Calls `body(pair, first, second)`, where the last two pick the pair's members out of two
+  // chunks.
+  template <class Body>
+  SEAMOPS_DEVICE void for_each_pair(Body body) const {
+    const auto element = [](int i) {
+      return [i](auto& chunks) -> auto& { return chunks[i / kChunk].value[i % kChunk]; };
+    };
+    if (!columns_.turns) return;
+    if (plan_.rope.adjacent) {
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) body(i, element(2 * i), element(2 * i + 1));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) body(i, element(i), element(kChunk + i));
+    }
+  }
+
+  SEAMOPS_DEVICE float inverse_rms(const Floats<> (&x)[2]) const {
     float squares[2] = {};
 #pragma unroll
     for (int i = 0; i < kLaneWidth; ++i) squares[i % 2] += x[i % 2][i / 2] * x[i % 2][i / 2];
-    const float sum = gpu::group_sum<kLanes>(active_ ? squares[0] + squares[1] : 0);
-    const float factor = rsqrtf(fmaf(sum, plan_.reciprocal_width, plan_.eps));
-#pragma unroll
-    for (int i = 0; i < kLaneWidth; ++i) {
-      x[i % 2][i / 2] = x[i % 2][i / 2] * factor * gamma_[i % 2][i / 2];
-    }
+    const float sum = gpu::group_sum<kLanes>(columns_.active ? squares[0] + squares[1] : 0);
+    return gpu::inverse_root_of_normal(fmaf(sum, plan_.reciprocal_width, plan_.eps));
   }
 
   const Plan& plan_;
   const Part& part_;
-  bool turns_;
-  bool active_;
-  Token token_;
-  Angles angles_;
-  Floats<> gamma_[2];
+  const Columns& columns_;
+  bool norm_before_;
+  bool norm_after_;
+  Floats<> own_[2];            // each element's weight in its own result
+  Floats<> partners_[2] = {};  // its partner's weight there
 };
 
 }  // namespace seamops::attention

@@ -1,6 +1,7 @@
 // Chooses the GPU kernel.
 #include "core/scaling.h"
 #include "gpu/divisor.cuh"
+#include "gpu/quantise.cuh"
 #include "ops/attention/kernels.cuh"
 #include "ops/attention/prologue.h"
 
@@ -25,9 +26,11 @@ bool fits_lane_groups(const Part& part, const Rope& rope) {
          (part.scaling != Scaling::fixed_per_channel || loads_in_chunks(part.scale));
 }
 
-bool fits_lane_groups(const Plan& plan) {
+bool fits_lane_groups(const Plan& plan, const runtime::Device& device) {
   for (const Part& part : plan.parts) {
-    if (!fits_lane_groups(part, plan.rope)) return false;
+    if (!fits_lane_groups(part, plan.rope) ||
+        !gpu::quantises_chunks(part.destination.dtype, device))
+      return false;
   }
   return plan.tokens.count > 0 && plan.total_heads() > 0 &&
          greater(greater(plan.tokens.count, plan.tokens.capacity), plan.block_size) <
@@ -38,7 +41,8 @@ bool fits_lane_groups(const Plan& plan) {
 
 void launch_gpu_kernel(const Plan& plan, const runtime::Stream& stream, FaultSink faults) {
   const auto try_launch = plan.rotation ? try_launch_rotating : try_launch_streaming;
-  if (!fits_lane_groups(plan) || !try_launch(plan, stream, faults)) {
+  if (!fits_lane_groups(plan, runtime::device(stream.device)) ||
+      !try_launch(plan, stream, faults)) {
     launch_generic(plan, stream, faults);
   }
 }

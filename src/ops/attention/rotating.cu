@@ -1,7 +1,7 @@
 // The kernel with a dense rotation, for 16-bit heads of 64, 128 or 256. Blocks stay resident with
-// the matrix in shared memory, and take turns at the work. A warp's runs make 16 heads. They go
-// through norm and RoPE as in streaming.cu, back into their stage as 16-bit values, and from there
-// through the tensor cores, after which each four lanes hold two whole heads to store.
+// the matrix in shared memory, and take turns at the work. A warp's runs go through norm and RoPE
+// as in streaming.cu, back into their stage as 16-bit values, and from there all at once through
+// the tensor cores, after which each four lanes hold some whole heads to store.
 #include "gpu/tensor_core.cuh"
 #include "ops/attention/kernels.cuh"
 #include "ops/attention/streaming.cuh"
@@ -9,19 +9,21 @@
 namespace seamops::attention {
 namespace {
 
-constexpr int kThreads = 256;
 constexpr int kTile = 16;
+constexpr int kRunLength = 8;  // whatever the width, this makes 128 sums a lane
 
 template <int kWidth>
 struct Layout {
+  static constexpr int kThreads = kWidth == 256 ? 256 : 384;
   static constexpr int kLanes = kWidth / kLaneWidth;
   static constexpr int kGroups = kThreads / kLanes;
-  static constexpr int kRunLength = kTile * kLanes / 32;
-  static constexpr int kPitch =
-      2 * kWidth + 16;  // the padding spreads a tile's rows over the banks
+  static constexpr int kQuads = kLanes / 4;  // quad j of a group gets heads j, j + kQuads, ...
+  static constexpr int kQuadHeads = kRunLength / kQuads;
+  // The padding spreads the eight rows that one load reads over the banks.
+  static constexpr int kPitch = 2 * kWidth + 16;
+  static constexpr int kGroupPitch = kRunLength * kPitch + kQuads * 16;
   static constexpr int kMatrixBytes = kWidth * kPitch;
-  static constexpr int kSharedBytes = kMatrixBytes + kGroups * kRunLength * kPitch;
-  static constexpr int kResidentBlocks = kWidth == 64 ? 3 : kWidth == 128 ? 2 : 1;
+  static constexpr int kSharedBytes = kMatrixBytes + kGroups * kGroupPitch;
 };
 
 // The tensor cores give a lane two columns of every eight. So within each 32 columns, pairs are
@@ -31,7 +33,8 @@ SEAMOPS_DEVICE void stage_matrix(const View<2>& matrix, char* shared) {
   constexpr int kPairs = kWidth / 2;
   with_activation_type(matrix.dtype, [&]<class Given>(Given) {
 #pragma unroll 8
-    for (int i = static_cast<int>(threadIdx.x); i < kWidth * kPairs; i += kThreads) {
+    for (int i = static_cast<int>(threadIdx.x); i < kWidth * kPairs;
+         i += Layout<kWidth>::kThreads) {
       const int row = i / kPairs;
       const int pair = i % kPairs;
       const int place = pair / 16 * 16 + pair % 4 * 4 + pair / 4 % 4;
@@ -42,89 +45,127 @@ SEAMOPS_DEVICE void stage_matrix(const View<2>& matrix, char* shared) {
   });
 }
 
-// The warp's 16 staged heads times the matrix. Lanes 4q to 4q + 3 get heads 2q and 2q + 1, which
-// are of their own lane group's run, so they know where those go.
-template <class T, int kWidth>
-SEAMOPS_DEVICE void multiply(const char* heads, const char* matrix,
-                             Floats<> (&result)[2][kWidth / 32]) {
-  constexpr int kPitch = Layout<kWidth>::kPitch;
-  const int row = static_cast<int>(threadIdx.x) % kTile;
-  const int column_bytes = static_cast<int>(threadIdx.x) / kTile % 2 * 16;
-  const char* left_rows = heads + (row % 8 * 2 + row / 8) * kPitch + column_bytes;
-  const char* right_rows = matrix + row * kPitch + column_bytes;
-#pragma unroll 2
+// The warp's staged heads times the matrix. A quad gets rows q and q + 8 of each tile, so those are
+// taken from its own lane group's run, whose destination it knows.
+template <class T, int kWidth, class L = Layout<kWidth>>
+SEAMOPS_DEVICE void multiply(const char* matrix, Floats<> (&result)[L::kQuadHeads][kWidth / 32]) {
+  constexpr int kTiles = L::kQuadHeads / 2;
+  const unsigned row = threadIdx.x % kTile;
+  const unsigned quad = threadIdx.x / 32 * 8 + row % 8;
+  const unsigned column_bytes = threadIdx.x / kTile % 2 * 16;
+  const char* left_rows = matrix + L::kMatrixBytes + quad / L::kQuads * L::kGroupPitch +
+                          (quad % L::kQuads + row / 8 * L::kQuads) * L::kPitch + column_bytes;
+  const char* right_rows = matrix + row * L::kPitch + column_bytes;
+#pragma unroll 1
   for (int k = 0; k < kWidth; k += kTile) {
-    const gpu::Tile left = gpu::load_tile<false>(left_rows + 2 * k);
+    gpu::Tile left[kTiles];
+#pragma unroll
+    for (int m = 0; m < kTiles; ++m) {
+      left[m] = gpu::load_tile<false>(left_rows + 2 * m * L::kQuads * L::kPitch + 2 * k);
+    }
 #pragma unroll
     for (int n = 0; n < kWidth; n += kTile) {
-      const gpu::Tile right = gpu::load_tile<true>(right_rows + k * kPitch + 2 * n);
+      const gpu::Tile right = gpu::load_tile<true>(right_rows + k * L::kPitch + 2 * n);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
+      for (int i = 0; i < 2 * kTiles; ++i) {
+        const int m = i / 2;
+        const int half = i % 2;
         const int element = n % 32 / 4 + 2 * half;
-        gpu::multiply_add<T>(left, right, half, &result[0][n / 32][element],
-                             &result[1][n / 32][element]);
+        gpu::multiply_add<T>(left[m], right, half, &result[2 * m][n / 32][element],
+                             &result[2 * m + 1][n / 32][element]);
       }
     }
   }
 }
 
-template <class T, int kWidth>
-SEAMOPS_DEVICE void rotate_run(const Plan& plan, const Tiling& tiling, const Run& run,
-                               const Columns& columns, const Stage<T>& stage,
-                               const char* warp_heads) {
-  constexpr int kLanes = Layout<kWidth>::kLanes;
+// Leaves the run in its stage, after norm and RoPE, and says where it goes.
+template <class T, int kLanes>
+SEAMOPS_DEVICE Place transform_run(const Plan& plan, const Tiling& tiling, const Run& run,
+                                   const Columns& columns, const Stage<T>& stage) {
   const Part& part = plan.parts[run.part];
-  stage.start_loading(part, run, columns);
-  const HeadTransform<kLanes> transform(plan, part, columns, run.token);
-  const Place place = tiling.place_of(part, run.token, transform.token());
+  const Gamma gamma(part, columns);
+  const Token token = plan.tokens.locate(run.token);
+  const HeadTransform<kLanes> transform(plan, part, columns, gamma, Angles(plan, columns, token));
   gpu::await_copies();
-#pragma unroll 2
+#pragma unroll 1
   for (int i = 0; i < run.length; ++i) {
     Floats<> x[2];
     stage.read(i, x);
-    transform.apply(x);
+    const float factor = transform.apply(x);
 #pragma unroll
-    for (int c = 0; c < 2; ++c) gpu::store(stage.at(i, c), gpu::pack<T>(x[c]));
+    for (int c = 0; c < 2; ++c) {
+      x[c] *= factor;
+      gpu::store(stage.at(i, c), gpu::pack<T>(x[c]));
+    }
   }
   vendor::sync_wave();
-
-  constexpr int kChunks = kWidth / 32;
-  Floats<> rotated[2][kChunks] = {};
-  multiply<T, kWidth>(warp_heads, gpu::shared_memory(), rotated);
-
-  int quad_columns[kChunks];
-#pragma unroll
-  for (int c = 0; c < kChunks; ++c)
-    quad_columns[c] = 32 * c + static_cast<int>(threadIdx.x) % 4 * kChunk;
-  const int quad = static_cast<int>(threadIdx.x) % kLanes / 4;
-  HeadWriter<T, 4, kChunks> writer(part, run.head(2 * quad), run.head_step, quad_columns, true);
-  writer.aim(place);
-  writer.write(rotated[0]);
-  writer.write(rotated[1]);
+  return tiling.place_of(part, run.token, token);
 }
 
 template <class T, int kWidth>
-__global__ SEAMOPS_LAUNCH_BOUNDS(kThreads, Layout<kWidth>::kResidentBlocks) void rotating_prologue(
-    const SEAMOPS_GRID_CONSTANT Plan plan, const SEAMOPS_GRID_CONSTANT Tiling tiling,
-    FaultSink faults) {
+SEAMOPS_DEVICE void rotate_and_write(const Part& part, const Run& run, Place place) {
   using L = Layout<kWidth>;
-  char* const heads = gpu::shared_memory() + L::kMatrixBytes;
-  char* const group_heads = heads + threadIdx.x / L::kLanes * L::kRunLength * L::kPitch;
+  constexpr int kChunks = kWidth / 32;
+  Floats<> rotated[L::kQuadHeads][kChunks] = {};
+  multiply<T, kWidth>(gpu::shared_memory(), rotated);
+
+  const int lane = static_cast<int>(threadIdx.x % L::kLanes);
+  int columns[kChunks];
+#pragma unroll
+  for (int c = 0; c < kChunks; ++c) columns[c] = 32 * c + lane % 4 * kChunk;
+  HeadWriter<T, 4, kChunks> writer(part, place, run.head(lane / 4), L::kQuads * run.head_step,
+                                   columns, true);
+  with_scaling(part.scaling, [&](auto scaling) {
+#pragma unroll
+    for (auto& head : rotated) writer.template write<scaling>(head, 1);
+  });
+}
+
+// The stage is busy until a run is done, so the next one comes as far as the L2 cache.
+template <int kWidth>
+SEAMOPS_DEVICE void prefetch_run(const Plan& plan, const Run& run) {
+  using L = Layout<kWidth>;
+  constexpr int kLineBytes = 128;
+  constexpr int kLines = 2 * kWidth / kLineBytes;
+  const Part& part = plan.parts[run.part];
+#pragma unroll
+  for (int i = static_cast<int>(threadIdx.x % L::kLanes); i < kRunLength * kLines; i += L::kLanes) {
+    const int head = run.head(i / kLines);
+    if (head < part.heads) gpu::prefetch(part.source.at(run.token, head) + i % kLines * kLineBytes);
+  }
+}
+
+template <class T, int kWidth>
+__global__ SEAMOPS_LAUNCH_BOUNDS(Layout<kWidth>::kThreads,
+                                 1) void rotating_prologue(const SEAMOPS_GRID_CONSTANT Plan plan,
+                                                           const
+                                                           SEAMOPS_GRID_CONSTANT Tiling tiling,
+                                                           FaultSink faults, int tune) {
+  using L = Layout<kWidth>;
+  const unsigned group = threadIdx.x / L::kLanes;
+  char* const heads = gpu::shared_memory() + L::kMatrixBytes + group * L::kGroupPitch;
   gpu::await_predecessor();
   stage_matrix<T, kWidth>(plan.rotation, gpu::shared_memory());
   __syncthreads();
 
 #pragma unroll 1
   for (uint32_t block = blockIdx.x; block < tiling.blocks(); block += gridDim.x) {
-    const Run run = tiling.run(block, threadIdx.x / L::kLanes, L::kGroups);
-    const Columns columns(plan, plan.parts[run.part], threadIdx.x % L::kLanes);
-    const Stage<T> stage{{group_heads + 2 * columns.first[0], group_heads + 2 * columns.first[1]},
-                         L::kPitch};
-    if (plan.parts[run.part].gets_rotation) {
-      rotate_run<T, kWidth>(plan, tiling, run, columns, stage,
-                            heads + threadIdx.x / 32 * kTile * L::kPitch);
+    const Run run = tiling.run(block, group, L::kGroups);
+    const Part& part = plan.parts[run.part];
+    const Columns columns(plan, part, threadIdx.x % L::kLanes);
+    const Stage<T> stage{{heads + 2 * columns.first[0], heads + 2 * columns.first[1]}, L::kPitch};
+    stage.start_loading(part, run, columns);
+    if (tune && block + gridDim.x < tiling.blocks()) {
+      prefetch_run<kWidth>(plan, tiling.run(block + gridDim.x, group, L::kGroups));
+    }
+    if (part.gets_rotation) {
+      const Place place = transform_run<T, L::kLanes>(plan, tiling, run, columns, stage);
+      rotate_and_write<T, kWidth>(part, run, place);
     } else {
-      stream_run<T, L::kLanes>(plan, tiling, run, columns, stage);
+      const Place place = tiling.place_of(part, run.token, plan.tokens.locate(run.token));
+      HeadWriter<T, L::kLanes, 2> writer(part, place, run.first_head, run.head_step, columns.first,
+                                         columns.active);
+      write_run(part, run, stage, writer, [](Floats<>(& /*x*/)[2]) { return 1.0F; });
     }
     vendor::sync_wave();
   }
@@ -135,16 +176,16 @@ template <int kWidth>
 bool try_launch(const Plan& plan, const runtime::Stream& stream, FaultSink faults) {
   using L = Layout<kWidth>;
   const runtime::Device& device = runtime::device(stream.device);
-  const Tiling tiling(plan, L::kGroups, L::kRunLength);
-  if (L::kSharedBytes > device.max_shared_bytes || tiling.blocks() >= gpu::Divisor::kLimit)
+  const int64_t resident_groups = int64_t{device.multiprocessors} * L::kGroups;
+  const Tiling tiling(plan, L::kGroups, Tiling::run_length(plan, resident_groups, kRunLength));
+  if (L::kSharedBytes > device.max_shared_bytes || tiling.blocks() >= gpu::Divisor::kLimit) {
     return false;
-  const int64_t resident =
-      lesser<int64_t>(L::kResidentBlocks, device.max_shared_bytes / L::kSharedBytes);
-  const gpu::Grid grid{lesser(tiling.blocks(), resident * device.multiprocessors), kThreads,
+  }
+  const gpu::Grid grid{lesser<int64_t>(tiling.blocks(), device.multiprocessors), L::kThreads,
                        L::kSharedBytes};
   const auto kernel = plan.input_type() == DType::bfloat16 ? rotating_prologue<BFloat16, kWidth>
                                                            : rotating_prologue<Float16, kWidth>;
-  gpu::launch(kernel, grid, stream, plan, tiling, faults);
+  gpu::launch(kernel, grid, stream, plan, tiling, faults, gpu::tune("PF", 1));
   return true;
 }
 

@@ -4,7 +4,6 @@
 // store. Each byte crosses the bus once, and there is no barrier. The last blocks check the
 // indices.
 #include <bit>
-#include <cstdlib>
 
 #include "gpu/launch.cuh"
 #include "ops/attention/kernels.cuh"
@@ -13,14 +12,15 @@
 namespace seamops::attention {
 namespace {
 
-#ifndef TUNE_THREADS
-#define TUNE_THREADS 128
-#endif
-#ifndef TUNE_BLOCKS
-#define TUNE_BLOCKS 6
-#endif
-constexpr int kThreads = TUNE_THREADS;
-constexpr int kResidentBlocks = TUNE_BLOCKS;
+constexpr int kThreads = 128;
+constexpr int kResidentBlocks = 6;
+constexpr int kStagedBytesPerLane = 256;
+
+// A small call is a chain of two loads, index then angles. This shortens the first.
+SEAMOPS_DEVICE void prefetch_indices(const Tokens& tokens, uint32_t t) {
+  if (t < tokens.slot_count) gpu::prefetch(tokens.slots.at(t));
+  if (tokens.axes > 0) gpu::prefetch(tokens.positions.at(0, t));
+}
 
 template <class T, int kLanes>
 __global__ SEAMOPS_LAUNCH_BOUNDS(kThreads, kResidentBlocks) void streaming_prologue(
@@ -32,23 +32,23 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(kThreads, kResidentBlocks) void streaming_prolo
                          gridDim.x - tiling.blocks());
   }
   const Run run = tiling.run(blockIdx.x, threadIdx.x / kLanes, kThreads / kLanes);
-  const Columns columns(plan, plan.parts[run.part], threadIdx.x % kLanes);
+  const Part& part = plan.parts[run.part];
+  const Columns columns(plan, part, threadIdx.x % kLanes);
   constexpr int kChunkBytes = sizeof(gpu::Packed<T>);
   char* const own = gpu::shared_memory() + threadIdx.x * kChunkBytes;
   const Stage<T> stage{{own, own + kThreads * kChunkBytes}, 2 * kThreads * kChunkBytes};
+  if (run.length == 1) prefetch_indices(plan.tokens, run.token);
   gpu::await_predecessor();
-  stream_run<T, kLanes>(plan, tiling, run, columns, stage);
-}
 
-// Long runs spread the setup over more heads; short ones spread a small call over every SM.
-int choose_run_length(const Plan& plan, int lanes, const runtime::Device& device) {
-  if (const char* forced = std::getenv("TUNE_RUN"); forced && *forced != '0')
-    return std::atoi(forced);
-  const int longest = 8 / size_of(plan.input_type());
-  const int64_t resident_groups =
-      int64_t{device.multiprocessors} * kResidentBlocks * kThreads / lanes;
-  return static_cast<int>(
-      lesser<int64_t>(ceil_div(plan.tokens.count * plan.total_heads(), resident_groups), longest));
+  // In the order that overlaps the loads most: only the angles have to wait for another.
+  stage.start_loading(part, run, columns);
+  const Gamma gamma(part, columns);
+  const Token token = plan.tokens.locate(run.token);
+  const Angles angles(plan, columns, token);
+  HeadWriter<T, kLanes, 2> writer(part, tiling.place_of(part, run.token, token), run.first_head,
+                                  run.head_step, columns.first, columns.active);
+  const HeadTransform<kLanes> transform(plan, part, columns, gamma, angles);
+  write_run(part, run, stage, writer, [&](Floats<>(&x)[2]) { return transform.apply(x); });
 }
 
 template <class T>
@@ -65,11 +65,15 @@ auto kernel_for(int lanes) {
 
 bool try_launch_streaming(const Plan& plan, const runtime::Stream& stream, FaultSink faults) {
   const int lanes = greater<int>(std::bit_ceil<unsigned>(plan.widest() / kLaneWidth), 4);
-  const Tiling tiling(plan, kThreads / lanes,
-                      choose_run_length(plan, lanes, runtime::device(stream.device)));
-  const gpu::Grid grid{
-      tiling.blocks() + ceil_div<int64_t>(plan.tokens.check_count(), kThreads), kThreads,
-      size_t{kThreads} * kLaneWidth * size_of(plan.input_type()) * tiling.longest_run()};
+  const int groups = kThreads / lanes;
+  const int lane_bytes = kLaneWidth * size_of(plan.input_type());
+  const int64_t resident_groups =
+      int64_t{runtime::device(stream.device).multiprocessors} * kResidentBlocks * groups;
+  const Tiling tiling(plan, groups,
+                      gpu::tune("RUN", Tiling::run_length(plan, resident_groups,
+                                                          kStagedBytesPerLane / lane_bytes)));
+  const gpu::Grid grid{tiling.blocks() + ceil_div<int64_t>(plan.tokens.check_count(), kThreads),
+                       kThreads, static_cast<size_t>(kThreads * lane_bytes * tiling.longest_run())};
   if (grid.blocks > gpu::kMaxBlocks) return false;
   with_activation_type(plan.input_type(), [&]<class T>(T) {
     gpu::launch(kernel_for<T>(lanes), grid, stream, plan, tiling, faults);

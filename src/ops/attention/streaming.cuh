@@ -6,18 +6,12 @@
 
 namespace seamops::attention {
 
-template <class T, int kLanes>
-SEAMOPS_DEVICE void stream_run(const Plan& plan, const Tiling& tiling, const Run& run,
-                               const Columns& columns, const Stage<T>& stage) {
-  const Part& part = plan.parts[run.part];
-  stage.start_loading(part, run, columns);
-  HeadWriter<T, kLanes, 2> writer(part, run.first_head, run.head_step, columns.first,
-                                  columns.active);
-  const HeadTransform<kLanes> transform(plan, part, columns, run.token);
-  writer.aim(tiling.place_of(part, run.token, transform.token()));
+// Takes the staged heads through `transform`, which returns a factor for each, to the writer. Every
+// lane takes every step, for the shuffles' sake; the writer drops what is not there.
+template <class T, int kLanes, class Transform>
+SEAMOPS_DEVICE void write_run(const Part& part, const Run& run, const Stage<T>& stage,
+                              HeadWriter<T, kLanes, 2>& writer, Transform transform) {
   gpu::await_copies();
-
-  // Every lane takes every step, for the shuffles' sake; the writer drops what is not there.
   if (part.is_copy()) {
 #pragma unroll 1
     for (int i = 0; i < run.length; ++i) {
@@ -25,13 +19,15 @@ SEAMOPS_DEVICE void stream_run(const Plan& plan, const Tiling& tiling, const Run
     }
     return;
   }
+  with_scaling(part.scaling, [&](auto scaling) {
 #pragma unroll 1
-  for (int i = 0; i < run.length; ++i) {
-    Floats<> x[2];
-    stage.read(i, x);
-    transform.apply(x);
-    writer.write(x);
-  }
+    for (int i = 0; i < run.length; ++i) {
+      Floats<> x[2];
+      stage.read(i, x);
+      const float factor = transform(x);
+      writer.template write<scaling>(x, factor);
+    }
+  });
 }
 
 }  // namespace seamops::attention

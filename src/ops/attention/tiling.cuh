@@ -37,6 +37,12 @@ class Tiling {
     blocks_ = int64_t{blocks} * ceil_div(tokens_, tile_tokens_);
   }
 
+  // Long runs spread the setup over more heads; short ones spread a small call over every SM.
+  static int run_length(const Plan& plan, int64_t resident_groups, int longest) {
+    const int64_t heads = plan.tokens.count * plan.total_heads();
+    return static_cast<int>(lesser<int64_t>(ceil_div(heads, resident_groups), longest));
+  }
+
   SEAMOPS_INLINE int64_t blocks() const { return blocks_; }
 
   int longest_run() const {

@@ -2,106 +2,118 @@
 // with kChunks chunks each, and each four lanes hold one MX block in each of their chunks.
 #pragma once
 
+#include <type_traits>
+
 #include "core/scaling.h"
-#include "gpu/chunk.cuh"
+#include "gpu/quantise.cuh"
 #include "ops/attention/plan.h"
 
 namespace seamops::attention {
 
+// Calls `body` with the scaling as a constant, so that a loop over heads does not branch on it.
+template <class Body>
+SEAMOPS_DEVICE void with_scaling(Scaling scaling, Body body) {
+  using enum Scaling;
+  if (scaling == none) return body(std::integral_constant<Scaling, none>{});
+  if (scaling == per_head) return body(std::integral_constant<Scaling, per_head>{});
+  if (scaling == fixed) return body(std::integral_constant<Scaling, fixed>{});
+  if (scaling == mx) return body(std::integral_constant<Scaling, mx>{});
+  body(std::integral_constant<Scaling, fixed_per_channel>{});
+}
+
 template <class T, int kLanes, int kChunks>
 class HeadWriter {
  public:
+  using Head = gpu::Floats<>[kChunks];
+
   // Writes the heads `first_head`, then every `head_step`, as far as the part has them. `columns`
   // are where this lane's chunks start; an idle lane is not `active`.
-  SEAMOPS_DEVICE HeadWriter(const Part& part, int first_head, int head_step,
+  SEAMOPS_DEVICE HeadWriter(const Part& part, Place place, int first_head, int head_step,
                             const int (&columns)[kChunks], bool active)
-      : part_(part), columns_(columns), head_(first_head), head_step_(head_step), active_(active) {
-    fetch_fixed_scale();
+      : part_(part),
+        columns_(columns),
+        active_(active),
+        heads_left_(active && place.row >= 0 ? part.heads - first_head : 0),
+        head_step_(head_step),
+        out_(part.destination.at(place.block, place.row, first_head)),
+        out_step_(head_step * part.destination.stride[2]) {
+    if (part.scaling == Scaling::none) return;
+    scale_ = part.scale.at(place.block, place.row, first_head);
+    scale_step_ = head_step * part.scale.stride[2];
+    if (part.scaling == Scaling::fixed) fetch_fixed_scale();
   }
 
-  SEAMOPS_DEVICE void aim(Place place) {
-    out_ = part_.destination.at(place.block, place.row, head_);
-    scale_ = part_.scale.at(place.block, place.row, head_);
-    end_head_ = active_ && place.row >= 0 ? part_.heads : 0;
-  }
+  SEAMOPS_DEVICE void write_bits(const gpu::Packed<T> (&packed)[kChunks]) { store(packed); }
 
-  SEAMOPS_DEVICE void write_bits(const gpu::Packed<T> (&packed)[kChunks]) {
-    store(packed);
-    advance();
-  }
-
-  SEAMOPS_DEVICE void write(gpu::Floats<> (&x)[kChunks]) {
-    if (part_.scaling == Scaling::none) {
+  // Writes x * factor.
+  template <Scaling kScaling>
+  SEAMOPS_DEVICE void write(Head& x, float factor) {
+    if constexpr (kScaling == Scaling::per_head) factor *= find_head_scale(x, factor);
+    multiply(x, factor);
+    if constexpr (kScaling == Scaling::none) {
       gpu::Packed<T> packed[kChunks];
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) packed[c] = gpu::pack<T>(x[c]);
       store(packed);
     } else {
-      divide_by_scales(x);
+      if constexpr (kScaling == Scaling::mx) divide_by_block_scales(x);
+      if constexpr (kScaling == Scaling::fixed) multiply(x, gpu::reciprocal(fixed_scale_));
+      if constexpr (kScaling == Scaling::fixed_per_channel) divide_by_channel_scales(x);
       gpu::Packed<uint8_t> packed[kChunks];
       gpu::quantise(x, part_.destination.dtype, part_.format, packed);
       store(packed);
+      scale_ += scale_step_;
+      if constexpr (kScaling == Scaling::fixed) fetch_fixed_scale();
     }
-    advance();
-    fetch_fixed_scale();
   }
 
  private:
-  SEAMOPS_DEVICE bool live() const { return head_ < end_head_; }
+  SEAMOPS_DEVICE bool live() const { return heads_left_ > 0; }
 
-  SEAMOPS_DEVICE void advance() {
-    head_ += head_step_;
-    out_ += head_step_ * part_.destination.stride[2];
-    scale_ += head_step_ * part_.scale.stride[2];
-  }
-
-  // Ahead of its use, so that no head waits for it.
-  SEAMOPS_DEVICE void fetch_fixed_scale() {
-    if (part_.scaling == Scaling::fixed && head_ < part_.heads) {
-      fixed_scale_ = element_at<float>(part_.scale.at(0, 0, head_));
-    }
-  }
-
-  template <class Element>
-  SEAMOPS_DEVICE void store(const gpu::Packed<Element> (&packed)[kChunks]) const {
-    if (!live()) return;
-#pragma unroll
-    for (int c = 0; c < kChunks; ++c) gpu::store(out_ + columns_[c] * sizeof(Element), packed[c]);
-  }
-
-  SEAMOPS_DEVICE void divide_by_scales(gpu::Floats<> (&x)[kChunks]) const {
-    if (part_.scaling == Scaling::mx) return divide_by_block_scales(x);
-    if (part_.scaling == Scaling::fixed_per_channel) return divide_by_channel_scales(x);
-    const float scale = part_.scaling == Scaling::per_head ? find_head_scale(x) : fixed_scale_;
-    const float factor = gpu::reciprocal(scale);
+  static SEAMOPS_DEVICE void multiply(Head& x, float factor) {
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) x[c] *= factor;
   }
 
-  SEAMOPS_DEVICE float find_head_scale(const gpu::Floats<> (&x)[kChunks]) const {
+  // Ahead of its use, so that no head waits for it.
+  SEAMOPS_DEVICE void fetch_fixed_scale() {
+    if (live()) fixed_scale_ = element_at<float>(scale_);
+  }
+
+  template <class Element>
+  SEAMOPS_DEVICE void store(const gpu::Packed<Element> (&packed)[kChunks]) {
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      if (live()) gpu::store(out_ + columns_[c] * sizeof(Element), packed[c]);
+    }
+    heads_left_ -= head_step_;
+    out_ += out_step_;
+  }
+
+  // Stores the scale of x * factor, and returns its reciprocal.
+  SEAMOPS_DEVICE float find_head_scale(const Head& x, float factor) const {
     float amax = x[0].largest_magnitude();
 #pragma unroll
     for (int c = 1; c < kChunks; ++c) amax = gpu::larger_magnitude(amax, x[c].largest_magnitude());
     amax = gpu::group_largest_magnitude<kLanes>(active_ ? amax : 0);
-    const float scale = amax_scale(amax, part_.format);
+    const float scale = amax_scale(amax * factor, part_.format);
     if (live() && columns_[0] == 0) element_at<float>(scale_) = scale;
-    return scale;
+    return gpu::reciprocal_of_normal(scale);
   }
 
-  SEAMOPS_DEVICE void divide_by_block_scales(gpu::Floats<> (&x)[kChunks]) const {
+  SEAMOPS_DEVICE void divide_by_block_scales(Head& x) const {
+    constexpr int kBlockLanes = kMxBlock / gpu::kChunk;
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
-      const float amax =
-          gpu::group_largest_magnitude<kMxBlock / gpu::kChunk>(x[c].largest_magnitude());
+      const float amax = gpu::group_largest_magnitude<kBlockLanes>(x[c].largest_magnitude());
       const uint8_t exponent = mx_exponent(amax, part_.format);
-      if (live() && columns_[c] % kMxBlock == 0) {
-        element_at<uint8_t>(scale_ + columns_[c] / kMxBlock * part_.scale.stride[3]) = exponent;
-      }
+      const int64_t offset = static_cast<unsigned>(columns_[c]) / kMxBlock * part_.scale.stride[3];
+      if (live() && threadIdx.x % kBlockLanes == 0) element_at<uint8_t>(scale_ + offset) = exponent;
       x[c] *= mx_reciprocal(exponent);
     }
   }
 
-  SEAMOPS_DEVICE void divide_by_channel_scales(gpu::Floats<> (&x)[kChunks]) const {
+  SEAMOPS_DEVICE void divide_by_channel_scales(Head& x) const {
     if (!live()) return;
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
@@ -113,12 +125,13 @@ class HeadWriter {
 
   const Part& part_;
   const int (&columns_)[kChunks];
-  int head_;
-  int head_step_;
   bool active_;
-  int end_head_ = 0;
-  char* out_ = nullptr;
+  int heads_left_;
+  int head_step_;
+  char* out_;
+  int64_t out_step_;
   char* scale_ = nullptr;
+  int64_t scale_step_ = 0;
   float fixed_scale_ = 1;
 };
 
