@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -107,3 +109,13 @@ def largest_allocation(call):
         call()
     events = profile.profiler.kineto_results.events()
     return max(event.nbytes() for event in events if event.name() == "[memory]")
+
+
+def run_python(*arguments, **environment):
+    """Runs Python from the project's root, expects success, and gives what it printed."""
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout

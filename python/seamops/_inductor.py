@@ -31,7 +31,7 @@ def _keep_storage_offsets() -> None:
 
 
 def _allow_e8m0_outputs() -> None:
-    """Inductor generates no code for e8m0, so its passes skip each node that has such a tensor. That
+    """Inductor generates no code for e8m0, so its passes skip each node with such a tensor. That
     includes the pass that turns a call of ours back into a write in place, which needs no code."""
     from torch._inductor import lowering
 

@@ -112,6 +112,7 @@ def test_a_recorded_fault_is_raised_without_waiting(by_next_call):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_a_capture_is_not_interrupted_and_a_replay_reports():
     args = CASE.arguments("cuda")
     seamops.qkv_norm_rope_cache(**faulty(11))

@@ -22,6 +22,7 @@ SMALL = [Case(9, 4, 2), Case(9, 4, 2, rotation=True), Case(9, 4, 2, width=32, ro
 each_kernel = pytest.mark.parametrize("case", SMALL, ids=["streaming", "rotating", "generic"])
 
 
+@pytest.mark.large
 @each_kernel
 def test_offsets_past_32_bits(device, case):
     """The tokens and the pages lie far apart in one huge allocation."""
@@ -38,6 +39,7 @@ def test_offsets_past_32_bits(device, case):
 
 @pytest.mark.gpu
 @pytest.mark.slow
+@pytest.mark.large
 @pytest.mark.parametrize("rotation", [False, True])
 def test_more_than_2_to_the_32_elements(rotation):
     tokens, tail = 2 * 233_018 + 50, 100
@@ -54,6 +56,7 @@ def test_more_than_2_to_the_32_elements(rotation):
     verify(last, last_rows_of_the_whole)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(("width", "rotation"), [(16, False), (64, True), (2, False)])
 def test_more_tokens_than_a_grid_dimension(device, width, rotation):
     verify(Case(66_000, 1, 1, width, rotation=rotation).arguments(device))

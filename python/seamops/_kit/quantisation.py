@@ -17,7 +17,7 @@ def decode(codes: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def encode(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """The bytes of `values`, rounded to nearest even and saturated. NaN's byte is one of its own."""
+    """The bytes of `values`, rounded to nearest even and saturated. NaN stays NaN in fp8."""
     values = values.clamp(-largest(dtype), largest(dtype))
     if dtype == torch.int8:
         return values.nan_to_num(0.0).round().to(dtype).view(torch.uint8)

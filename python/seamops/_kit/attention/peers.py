@@ -114,7 +114,7 @@ def bind_hpc_ops(args: Arguments) -> Callable[[], Any]:
     if prefill:
         lengths, starts, tables = [tokens], [0, tokens], torch.arange(blocks)[None]
     else:
-        lengths, starts = args["positions"] + 1, range(tokens + 1)
+        lengths, starts = args["positions"] + 1, list(range(tokens + 1))
         columns = -(-len(args["cos_sin"]) // block_size)
         tables = (torch.arange(tokens) % blocks)[:, None].repeat(1, columns)
     common = (

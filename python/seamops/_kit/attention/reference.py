@@ -93,7 +93,8 @@ def transform(
         if gamma is None:
             return x
         rms = (x.square().mean(-1, keepdim=True) + args.get("eps", 1e-6)).sqrt()
-        return x / rms * (gamma.to(dtype) + args.get("gamma_offset", 0.0))
+        offset: float = args.get("gamma_offset", 0.0)
+        return x / rms * (gamma.to(dtype) + offset)
 
     def turn(x: Tensor) -> Tensor:
         if args["cos_sin"] is None or positions is None:

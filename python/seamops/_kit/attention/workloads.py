@@ -11,7 +11,7 @@ from seamops._kit.attention import peers, reference
 from seamops._kit.attention.case import Case, Store, recipes
 from seamops._kit.attention.reference import Arguments
 from seamops._kit.attention.verify import verify
-from seamops._kit.bench.workload import Contender, Target, Workload
+from seamops._kit.bench.workload import Contender, Target, Workload, compiled
 
 _E4M3 = torch.float8_e4m3fn
 _MOVED = 256e6
@@ -49,11 +49,10 @@ def workloads(device: torch.device) -> list[Workload]:
 
 
 def _workload(name: str, case: Case, target: Target, device: torch.device) -> Workload:
-    compiled = torch.compile(peers.plain_prologue, fullgraph=True, dynamic=False)
     contenders: dict[str, Contender] = {
         "seamops": lambda args: functools.partial(seamops.qkv_norm_rope_cache, **args),
         "eager": functools.partial(peers.bind_plain, peers.plain_prologue),
-        "compile": functools.partial(peers.bind_plain, compiled),
+        "compile": lambda args: peers.bind_plain(compiled(peers.plain_prologue), args),
     }
     if peers.hpc_ops_can_run(case, device):
         contenders["hpc-ops"] = peers.bind_hpc_ops

@@ -60,7 +60,8 @@ def measure(
     sets = [first, *map(workload.make_inputs, range(1, count))]
     row = Row(workload.name, workload.target, floor_bytes, floor_bytes / copy_rate)
 
-    torch.compiler.reset()
+    if "compile" not in skip:
+        torch.compiler.reset()
     for name, bind in workload.contenders.items():
         if name in skip:
             continue

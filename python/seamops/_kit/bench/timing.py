@@ -1,5 +1,6 @@
 """Times calls by the method in docs/performance.md. All times are in microseconds."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -14,16 +15,24 @@ _GPU_BUDGET = 30_000
 _CPU_BUDGET = 300_000
 
 
-def time_calls(calls: Sequence[Call], device: torch.device) -> float:
-    """The median time of one call, where `calls` do the same work on different inputs."""
-    return _time_graph(calls) if device.type == "cuda" else _time_cpu(calls)
+def time_calls(calls: Sequence[Call], device: torch.device, *, in_graph: bool = True) -> float:
+    """The median time of one call, where `calls` do the same work on different inputs.
+
+    Calls that sync with the host cannot be `in_graph`.
+    """
+    for call in calls:
+        call()
+    return _time_gpu(calls, in_graph) if device.type == "cuda" else _time_cpu(calls)
 
 
 def copy_rate(device: torch.device) -> float:
-    """Bytes read plus bytes written, a microsecond."""
+    """Bytes read plus bytes written, a microsecond, by PyTorch's fastest way to move them."""
     source = torch.rand(2**28 if device.type == "cuda" else 2**26, device=device)
     target = torch.empty_like(source)
-    return 2 * source.nbytes / time_calls([lambda: target.copy_(source)], device)
+    copy, negate = lambda: target.copy_(source), lambda: torch.neg(source, out=target)
+    # In a graph, a GPU's copy goes to its slower copy engine.
+    times = time_calls([copy], device, in_graph=False), time_calls([negate], device)
+    return 2 * source.nbytes / min(times)
 
 
 def host_time(call: Call, device: torch.device) -> float:
@@ -40,38 +49,39 @@ def host_time(call: Call, device: torch.device) -> float:
     return statistics.median(times)
 
 
-def _time_graph(calls: Sequence[Call]) -> float:
+def _time_gpu(calls: Sequence[Call], in_graph: bool) -> float:
     rounds = -(-_LEAST_LAUNCHES // len(calls))
-    for call in calls:
-        call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        # Each result lives until its set's next turn, so that outputs rotate as inputs do.
-        results: list[Any] = [None] * len(calls)
+    # Each result lives until its set's next turn, so that outputs rotate as inputs do.
+    results: list[Any] = [None] * len(calls)
+
+    def run_all() -> None:
         for _ in range(rounds):
             for index, call in enumerate(calls):
                 results[index] = None
                 results[index] = call()
 
-    def replay(count: int) -> list[float]:
-        events = [torch.Event("cuda", enable_timing=True) for _ in range(count + 1)]
-        graph.replay()
-        events[0].record()
-        for event in events[1:]:
-            graph.replay()
-            event.record()
-        torch.cuda.synchronize()
-        return [
-            start.elapsed_time(end) * 1e3 for start, end in zip(events, events[1:], strict=False)
-        ]
+    batch = _capture(run_all) if in_graph else run_all
+    repeats = min(max(int(_GPU_BUDGET / _time_events(batch, 1)[0]), 5), 200)
+    return statistics.median(_time_events(batch, repeats)) / (rounds * len(calls))
 
-    replays = min(max(int(_GPU_BUDGET / replay(1)[0]), 5), 200)
-    return statistics.median(replay(replays)) / (rounds * len(calls))
+
+def _capture(call: Call) -> Call:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
+def _time_events(call: Call, count: int) -> list[float]:
+    events = [torch.Event("cuda", enable_timing=True) for _ in range(count + 1)]
+    for event in events:
+        call()
+        event.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) * 1e3 for start, end in itertools.pairwise(events)]
 
 
 def _time_cpu(calls: Sequence[Call]) -> float:
-    for call in calls:
-        call()
     times: list[float] = []
     while len(times) < 3 or sum(times) < _CPU_BUDGET:
         start = time.perf_counter()

@@ -1,8 +1,11 @@
 """What a family tells the benchmark, in `seamops._kit.<family>.workloads.workloads(device)`."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 Inputs = dict[str, Any]
 
@@ -28,3 +31,9 @@ class Workload:
     verify: Callable[[Inputs], None]  # raises if seamops' result is wrong
     contenders: dict[str, Contender]  # "seamops" first
     matmul_feeds: str | None = None  # at decode sizes, the input that a model's matmul would write
+
+
+@functools.cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For the "compile" contender. Call it when binding: importing the compiler takes seconds."""
+    return torch.compile(function, fullgraph=True, dynamic=False)

@@ -1,0 +1,50 @@
+# Everything is installed into .venv and built in build/. PYTHON picks the interpreter.
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+JOBS ?= auto
+
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+EDITABLE := $(PIP) --no-build-isolation --config-settings=build-dir=build/venv
+PYTEST := $(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8
+export PATH := $(BIN):$(PATH)
+
+.PHONY: install demo test test-full lint clean install-with-tests
+
+.venv/ready: pyproject.toml
+	$(PYTHON) scripts/make_venv.py .venv
+	@echo "Installing PyTorch and the build tools, unless they are here already"
+	$(PIP) "torch>=2.11" "scikit-build-core>=0.11" "cmake>=3.26" ninja
+	touch $@
+
+install: .venv/ready
+	@echo "Building seamops; the first time takes a few minutes"
+	$(EDITABLE) --editable ".[transformers]"
+	@$(BIN)/seamops info
+
+install-with-tests: .venv/ready
+	@echo "Building seamops and its tests; the first time takes a few minutes"
+	$(EDITABLE) --config-settings=cmake.define.SEAMOPS_BUILD_TESTS=ON --editable ".[dev]"
+	@$(BIN)/seamops info
+
+demo: install
+	$(BIN)/python examples/demo.py --model "$(MODEL)"
+
+test: install-with-tests
+	ctest --test-dir build/venv --output-on-failure
+	$(PYTEST)
+
+test-full: install-with-tests
+	ctest --test-dir build/venv --output-on-failure
+	SEAMOPS_TEST_EXAMPLES=1000 $(PYTEST) --slow
+	scripts/sanitize_gpu.sh
+
+lint: .venv/ready
+	$(EDITABLE) --editable ".[dev,lint]"
+	git ls-files '*.h' '*.c' '*.cpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
+	ruff format --check .
+	ruff check .
+	mypy
+
+clean:
+	rm -rf .venv build
