@@ -36,6 +36,11 @@ void BoxedArguments::take(const Field& field, StableIValue boxed) {
       }
       break;
     case FieldKind::real: field.in<FieldKind::real>(args) = to<double>(boxed); break;
+    case FieldKind::integer: field.in<FieldKind::integer>(args) = to<int64_t>(boxed); break;
+    case FieldKind::optional_integer:
+      field.in<FieldKind::integer>(args) =
+          to<std::optional<int64_t>>(boxed).value_or(SEAMOPS_ABSENT);
+      break;
     case FieldKind::flag: field.in<FieldKind::flag>(args) = to<bool>(boxed) ? 1 : 0; break;
     case FieldKind::choice:
       field.in<FieldKind::choice>(args) = take_choice(field, to<StringHandle>(boxed));
@@ -103,12 +108,18 @@ seamops_dtype BoxedArguments::take_dtype(const Field& field, int32_t torch_dtype
                                        aoti_torch_dtype_int16(),
                                        aoti_torch_dtype_int32(),
                                        aoti_torch_dtype_int64(),
-                                       aoti_torch_dtype_bool()};
+                                       aoti_torch_dtype_bool(),
+                                       aoti_torch_dtype_uint16(),
+                                       aoti_torch_dtype_uint32(),
+                                       aoti_torch_dtype_uint64(),
+                                       aoti_torch_dtype_complex32(),
+                                       aoti_torch_dtype_complex64(),
+                                       aoti_torch_dtype_complex128()};
   const auto* found = std::ranges::find(kTorchDtypes, torch_dtype);
   if (found == kTorchDtypes.end()) {
     const auto scalar_type = static_cast<torch::headeronly::ScalarType>(torch_dtype);
     note(field, std::string("has dtype ") + torch::headeronly::toString(scalar_type) +
-                    ", expected a real float, a signed integer, uint8 or bool");
+                    ", expected one with a whole number of bytes for each value");
   }
   return static_cast<seamops_dtype>(found - kTorchDtypes.begin()) + 1;
 }

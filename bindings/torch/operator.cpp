@@ -22,6 +22,10 @@ std::string schema_of(const Signature& signature) {
         out << "Tensor(" << field.name << "!)? " << field.name << "=None";
         break;
       case FieldKind::real: out << "float " << field.name << '=' << field.default_value; break;
+      case FieldKind::integer:
+        out << "SymInt " << field.name << '=' << static_cast<int64_t>(field.default_value);
+        break;
+      case FieldKind::optional_integer: out << "SymInt? " << field.name << "=None"; break;
       case FieldKind::flag: out << "bool " << field.name << "=False"; break;
       case FieldKind::choice:
         out << "str " << field.name << '=' << std::quoted(field.choices[0]);

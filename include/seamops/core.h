@@ -51,7 +51,14 @@ enum {
   SEAMOPS_INT16 = 12,
   SEAMOPS_INT32 = 13,
   SEAMOPS_INT64 = 14,
-  SEAMOPS_BOOL = 15
+  SEAMOPS_BOOL = 15,
+  /* Only copies take these. */
+  SEAMOPS_UINT16 = 16,
+  SEAMOPS_UINT32 = 17,
+  SEAMOPS_UINT64 = 18,
+  SEAMOPS_COMPLEX32 = 19,
+  SEAMOPS_COMPLEX64 = 20,
+  SEAMOPS_COMPLEX128 = 21
 };
 
 /* A GPU's index, or SEAMOPS_CPU. */
@@ -74,6 +81,9 @@ typedef struct seamops_tensor {
 SEAMOPS_API seamops_tensor seamops_contiguous(void* data, seamops_device device,
                                               seamops_dtype dtype, int32_t rank,
                                               const int64_t* shape);
+
+/* The value of an optional integer that is not given. */
+#define SEAMOPS_ABSENT INT64_MIN
 
 /* A few integers in host memory. It is absent when `values` is NULL. */
 typedef struct seamops_integers {

@@ -4,15 +4,30 @@ import importlib
 from types import ModuleType
 
 from seamops._attention import qkv_norm_rope_cache
+from seamops._jagged import dense_to_jagged, jagged_to_dense, lengths_to_offsets
+from seamops._moe import Routing, moe_combine, moe_dispatch, moe_dispatch_fp8, moe_route
 from seamops._runtime import check_faults, info, synchronize
 
-__all__ = ["check_faults", "info", "qkv_norm_rope_cache", "synchronize"]
+__all__ = [
+    "Routing",
+    "check_faults",
+    "dense_to_jagged",
+    "info",
+    "jagged_to_dense",
+    "lengths_to_offsets",
+    "moe_combine",
+    "moe_dispatch",
+    "moe_dispatch_fp8",
+    "moe_route",
+    "qkv_norm_rope_cache",
+    "synchronize",
+]
 
-_INTEGRATIONS = ("transformers",)
+_INTEGRATIONS = ("fbgemm", "transformers")
 
 
 def __getattr__(name: str) -> ModuleType:
-    # On first use, since each needs a package that seamops does not require.
+    # On first use, since they may import packages that seamops does not require.
     if name in _INTEGRATIONS:
         return importlib.import_module(f"seamops.{name}")
     raise AttributeError(f"module 'seamops' has no attribute {name!r}")

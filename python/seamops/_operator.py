@@ -47,8 +47,8 @@ class Operator:
         self._run((*args, *list(self._defaults.values())[len(args) :]))
 
     def _run(self, args: tuple[Any, ...]) -> None:
-        wants_gradient = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-        if wants_gradient or forward_ad._current_level >= 0:
+        differentiated = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+        if differentiated or forward_ad._current_level >= 0:
             self._refuse_gradients(args)
         with _below_autograd():
             self._op._op(*args)
@@ -61,6 +61,15 @@ class Operator:
                     f"{self._name}: {name} requires a gradient, which this call cannot give; "
                     "expected torch.no_grad(), or detached tensors"
                 )
+
+
+def wants_gradient(*tensors: torch.Tensor | None) -> bool:
+    """Whether a call has to go through its autograd function, which costs microseconds."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def _needs_gradient(tensor: torch.Tensor) -> bool:

@@ -1,7 +1,7 @@
 // The steps that every operator's C functions take. An operator supplies a type with
 //
 //   Args, kSignature, kFaultRules
-//   workspace_bytes(Arguments<Args>&)        looks only at what the size depends on
+//   workspace_bytes(Arguments<Args>&)        if it needs any; looks only at what that depends on
 //   check(Arguments<Args>&)                  refuses bad arguments and returns a plan
 //   run_on_cpu(plan, workspace)
 //   run_on_gpu(plan, workspace, stream, FaultSink)
@@ -21,11 +21,20 @@ void expect_workspace(const void* workspace, size_t given_bytes, size_t needed_b
 FaultCell& ready_fault_cell(seamops_fault_record* record, const runtime::Stream& stream);
 
 template <class Op>
+size_t workspace_bytes_of([[maybe_unused]] Arguments<typename Op::Args>& args) {
+  if constexpr (requires { Op::workspace_bytes(args); }) {
+    return Op::workspace_bytes(args);
+  } else {
+    return 0;
+  }
+}
+
+template <class Op>
 seamops_status workspace_size(const typename Op::Args* given, size_t* bytes) {
   return guarded(Op::kSignature.name, [&] {
     if (bytes == nullptr) refuse("bytes is NULL, expected a place for the result");
     Arguments args(Op::kSignature, given);
-    *bytes = Op::workspace_bytes(args);
+    *bytes = workspace_bytes_of<Op>(args);
   });
 }
 
@@ -37,7 +46,7 @@ seamops_status call(const typename Op::Args* given, void* workspace, size_t work
   return guarded(Op::kSignature.name, [&] {
     Arguments args(Op::kSignature, given);
     const auto plan = Op::check(args);
-    expect_workspace(workspace, workspace_bytes, Op::workspace_bytes(args));
+    expect_workspace(workspace, workspace_bytes, workspace_bytes_of<Op>(args));
     if (args.device() == SEAMOPS_CPU) {
       Op::run_on_cpu(plan, workspace);
     } else if constexpr (runtime::kHasGpu) {

@@ -15,8 +15,13 @@ void set_defaults(const Signature& signature, void* args, size_t struct_size) {
   std::memset(args, 0, struct_size);
   std::memcpy(args, &struct_size, sizeof struct_size);
   for (const Field& field : signature.fields) {
-    if (field.kind == FieldKind::real && field.offset + field.size <= struct_size) {
+    if (field.offset + field.size > struct_size) break;
+    if (field.kind == FieldKind::real) {
       field.in<FieldKind::real>(args) = field.default_value;
+    } else if (field.kind == FieldKind::integer) {
+      field.in<FieldKind::integer>(args) = static_cast<int64_t>(field.default_value);
+    } else if (field.kind == FieldKind::optional_integer) {
+      field.in<FieldKind::integer>(args) = SEAMOPS_ABSENT;
     }
   }
 }

@@ -43,6 +43,13 @@ class Arguments : public Args {
     return tensor;
   }
 
+  // One of this object's own integers, which must be from `least` to `most`.
+  int64_t integer(const int64_t& member, int64_t least, int64_t most = INT64_MAX) const {
+    if (member < least) refuse(name_of(member), " is ", member, ", expected at least ", least);
+    if (member > most) refuse(name_of(member), " is ", member, ", expected at most ", most);
+    return member;
+  }
+
   seamops_device device() const { return device_; }
 
  private:

@@ -27,6 +27,12 @@ enum class DType : int32_t {
   int32 = SEAMOPS_INT32,
   int64 = SEAMOPS_INT64,
   boolean = SEAMOPS_BOOL,
+  uint16 = SEAMOPS_UINT16,
+  uint32 = SEAMOPS_UINT32,
+  uint64 = SEAMOPS_UINT64,
+  complex32 = SEAMOPS_COMPLEX32,
+  complex64 = SEAMOPS_COMPLEX64,
+  complex128 = SEAMOPS_COMPLEX128,
 };
 
 struct DTypeInfo {
@@ -51,10 +57,18 @@ inline constexpr auto kDTypes = std::to_array<DTypeInfo>({
     {"int32", 4},
     {"int64", 8},
     {"bool", 1},
+    {"uint16", 2},
+    {"uint32", 4},
+    {"uint64", 8},
+    {"complex32", 4},
+    {"complex64", 8},
+    {"complex128", 16},
 });
 
 constexpr bool is_known(DType dtype) { return static_cast<uint32_t>(dtype) < kDTypes.size(); }
-constexpr int size_of(DType dtype) { return kDTypes[static_cast<size_t>(dtype)].bytes; }
+[[gnu::always_inline]] constexpr int size_of(DType dtype) {
+  return kDTypes[static_cast<size_t>(dtype)].bytes;
+}
 
 class DTypeSet {
  public:

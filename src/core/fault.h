@@ -45,6 +45,14 @@ struct FaultSink {
 
 [[noreturn]] void raise_fault(const FaultRule* rules, const Fault& fault);
 
+// Raises the first `find(i)` that is a fault. A CPU call does this before it writes anything.
+template <class Find>
+void raise_first_fault(const FaultRule* rules, int64_t count, Find find) {
+  for (int64_t i = 0; i < count; ++i) {
+    if (const Fault fault = find(i)) raise_fault(rules, fault);
+  }
+}
+
 // If the cell holds a fault: empties it, fills `details` unless null, and raises the fault.
 void raise_recorded_fault(FaultCell& cell, seamops_fault* details = nullptr);
 

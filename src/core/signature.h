@@ -12,28 +12,42 @@
 namespace seamops {
 
 enum class FieldKind : uint8_t {
-  input,     // a tensor that is read
-  output,    // a tensor that is written
-  real,      // double
-  flag,      // int32_t, zero or not
-  choice,    // int32_t, an index into `choices`
-  dtype,     // seamops_dtype
-  integers,  // seamops_integers
+  input,             // a tensor that is read
+  output,            // a tensor that is written
+  real,              // double
+  integer,           // int64_t
+  optional_integer,  // int64_t, or SEAMOPS_ABSENT
+  flag,              // int32_t, zero or not
+  choice,            // int32_t, an index into `choices`
+  dtype,             // seamops_dtype
+  integers,          // seamops_integers
 };
 
 template <FieldKind kKind>
-using FieldType = std::conditional_t<
-    kKind == FieldKind::input || kKind == FieldKind::output, const seamops_tensor*,
-    std::conditional_t<
-        kKind == FieldKind::real, double,
-        std::conditional_t<kKind == FieldKind::integers, seamops_integers, int32_t>>>;
+constexpr auto field_value() {
+  using enum FieldKind;
+  if constexpr (kKind == input || kKind == output) {
+    return static_cast<const seamops_tensor*>(nullptr);
+  } else if constexpr (kKind == real) {
+    return double{};
+  } else if constexpr (kKind == integer || kKind == optional_integer) {
+    return int64_t{};
+  } else if constexpr (kKind == integers) {
+    return seamops_integers{};
+  } else {
+    return int32_t{};
+  }
+}
+
+template <FieldKind kKind>
+using FieldType = decltype(field_value<kKind>());
 
 struct Field {
   const char* name;
   FieldKind kind;
   size_t offset;
   size_t size;
-  double default_value = 0;  // of a real; every other kind starts as zero or absent
+  double default_value = 0;  // of a real or an integer; other kinds start as zero or absent
   std::span<const char* const> choices = {};
 
   template <FieldKind kKind>
@@ -80,5 +94,11 @@ struct Signature {
     return padded(end, 8) == struct_size;
   }
 };
+
+// The signature of `kFields` and `Args`. Fields after `last_member` came in later releases.
+#define SEAMOPS_SIGNATURE(name, last_member)                                              \
+  Signature {                                                                             \
+    #name, kFields, sizeof(Args), offsetof(Args, last_member) + sizeof(Args::last_member) \
+  }
 
 }  // namespace seamops

@@ -19,11 +19,15 @@ SEAMOPS_INLINE float load_float(char* address, DType dtype) {
   return to_float(element_at<double>(address));
 }
 
+SEAMOPS_INLINE void store_float(char* address, DType dtype, float value) {
+  with_float_type(dtype, [&]<class T>(T) { element_at<T>(address) = from_float<T>(value); });
+}
+
 // An int32 or int64 that has been asked for but not looked at. A GPU thread stalls at the first use
 // of a load, so fetching several before any value() overlaps their latencies.
 class FetchedIndex {
  public:
-  SEAMOPS_INLINE explicit FetchedIndex(int32_t value)
+  SEAMOPS_INLINE explicit FetchedIndex(int32_t value = -1)
       : low_(value), high_(value), sign_shift_(31) {}
 
   // An int32 is read twice, and its second copy shifted into the sign. Given a choice instead of
@@ -82,6 +86,15 @@ struct View {
   template <class... Index>
   SEAMOPS_INLINE int64_t index_at(Index... index) const {
     return fetch_index(index...).value();
+  }
+
+  template <class... Index>
+  SEAMOPS_INLINE void set_index(int64_t value, Index... index) const {
+    if (dtype == DType::int32) {
+      element_at<int32_t>(at(index...)) = static_cast<int32_t>(value);
+    } else {
+      element_at<int64_t>(at(index...)) = value;
+    }
   }
 
   SEAMOPS_INLINE int64_t element_stride() const { return stride[kRank - 1]; }

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "core/view.h"
 #include "cpu/vector.h"
@@ -15,11 +16,25 @@ struct Row {
   char* data;
   int64_t stride;  // in bytes
   DType dtype;
+
+  Row from(int64_t element) const { return {data + element * stride, stride, dtype}; }
 };
 
 template <int kRank, class... Index>
 SEAMOPS_INLINE Row row_of(const View<kRank>& view, Index... index) {
   return {view.at(index...), view.element_stride(), view.dtype};
+}
+
+// Calls `body` with the size as a constant, which makes a memcpy of it one move.
+template <class Body>
+SEAMOPS_INLINE void with_element_bytes(int bytes, Body body) {
+  switch (bytes) {
+    case 1: return body(std::integral_constant<size_t, 1>{});
+    case 2: return body(std::integral_constant<size_t, 2>{});
+    case 4: return body(std::integral_constant<size_t, 4>{});
+    case 8: return body(std::integral_constant<size_t, 8>{});
+    default: return body(std::integral_constant<size_t, 16>{});
+  }
 }
 
 // How many of the row's first `count` elements of type T can be taken in whole vectors.
@@ -62,29 +77,65 @@ inline void quantise_row(const float* values, int64_t count, float factor, Row r
   }
 }
 
-// Bit for bit, between rows of one dtype that do not overlap.
-inline void copy_row(Row from, int64_t count, int element_bytes, Row to) {
-  if (from.stride == element_bytes && to.stride == element_bytes) {
-    std::memcpy(to.data, from.data, count * element_bytes);
-    return;
-  }
-  for (int64_t i = 0; i < count; ++i) {
-    std::memcpy(to.data + i * to.stride, from.data + i * from.stride, element_bytes);
-  }
+// Adds `weight` times the row to `sums`.
+inline void add_row(Row row, int64_t count, float weight, float* sums) {
+  with_activation_type(row.dtype, [&]<class T>(T) {
+    const int64_t span = vector_span<T>(row, count);
+    const T* elements = reinterpret_cast<const T*>(row.data);
+    for (int64_t i = 0; i < span; i += kLanes)
+      store(sums + i, load(sums + i) + weight * load(elements + i));
+    for (int64_t i = span; i < count; ++i)
+      sums[i] += weight * to_float(element_at<T>(row.data + i * row.stride));
+  });
 }
 
-inline float sum_of_squares(const float* values, int64_t count) {
+inline void scale_values(float* values, int64_t count, float factor) {
+  for (int64_t i = 0; i < count; ++i) values[i] *= factor;
+}
+
+inline float dot(const float* a, const float* b, int64_t count) {
   // Two chains hide the latency of the adds.
   Floats even{};
   Floats odd{};
   int64_t i = 0;
   for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
-    even += load(values + i) * load(values + i);
-    odd += load(values + i + kLanes) * load(values + i + kLanes);
+    even += load(a + i) * load(b + i);
+    odd += load(a + i + kLanes) * load(b + i + kLanes);
   }
   float tail = 0;
-  for (; i < count; ++i) tail += values[i] * values[i];
-  return reduce_lanes(even + odd, [](Floats a, Floats b) { return a + b; }) + tail;
+  for (; i < count; ++i) tail += a[i] * b[i];
+  return reduce_lanes(even + odd, [](Floats x, Floats y) { return x + y; }) + tail;
+}
+
+// Sets each element to the one at `value`.
+inline void fill_row(const void* value, int64_t count, Row row) {
+  const int bytes = size_of(row.dtype);
+  constexpr char kZero[16] = {};
+  if (row.stride == bytes && std::memcmp(value, kZero, bytes) == 0) {
+    std::memset(row.data, 0, count * bytes);
+    return;
+  }
+  with_element_bytes(bytes, [&](auto size) {
+    for (int64_t i = 0; i < count; ++i) std::memcpy(row.data + i * row.stride, value, size);
+  });
+}
+
+inline void zero_row(int64_t count, Row row) {
+  constexpr char kZero[16] = {};
+  fill_row(kZero, count, row);
+}
+
+// Bit for bit, between rows of one dtype that do not overlap.
+inline void copy_row(Row from, int64_t count, Row to) {
+  const int element_bytes = size_of(from.dtype);
+  if (from.stride == element_bytes && to.stride == element_bytes) {
+    std::memcpy(to.data, from.data, count * element_bytes);
+    return;
+  }
+  with_element_bytes(element_bytes, [&](auto size) {
+    for (int64_t i = 0; i < count; ++i)
+      std::memcpy(to.data + i * to.stride, from.data + i * from.stride, size);
+  });
 }
 
 // NaN if any is NaN: as integers, magnitudes keep their order and NaN is above them all.

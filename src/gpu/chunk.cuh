@@ -1,4 +1,4 @@
-// Chunks: eight consecutive elements, which is one 16-byte access of a 16-bit type.
+// Consecutive elements in a thread's registers. A *chunk* is eight: 16 bytes of a 16-bit type.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,11 @@ inline constexpr int kChunk = 8;
 // As they are in memory.
 template <class T, int kCount = kChunk>
 struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Packed {
-  uint32_t word[sizeof(T) * kCount / 4];
+  static constexpr int kBytes = sizeof(T) * kCount;
+  using Word =
+      std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
+
+  Word word[kBytes / sizeof(Word)];
 };
 
 // As they are computed on.
@@ -33,9 +37,9 @@ struct Floats {
   }
 
   SEAMOPS_DEVICE float largest_magnitude() const {
-    float largest = larger_magnitude(value[0], value[1]);
+    float largest = fabsf(value[0]);
 #pragma unroll
-    for (int i = 2; i < kCount; ++i) largest = larger_magnitude(largest, value[i]);
+    for (int i = 1; i < kCount; ++i) largest = larger_magnitude(largest, value[i]);
     return largest;
   }
 };
@@ -43,6 +47,22 @@ struct Floats {
 template <class T, int kCount = kChunk>
 SEAMOPS_DEVICE Packed<T, kCount> load(const char* address) {
   return *reinterpret_cast<const Packed<T, kCount>*>(address);
+}
+
+// For what no one on this SM reads again, so that indices keep their place in L1.
+template <class T, int kCount>
+SEAMOPS_DEVICE Packed<T, kCount> load_once(const char* address) {
+#if SEAMOPS_SM > 0 && !defined(TUNE_PLAIN)
+  if constexpr (Packed<T, kCount>::kBytes == 16) {
+    Packed<T, kCount> packed;
+    auto& [a, b, c, d] = packed.word;
+    asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+                 : "l"(address));
+    return packed;
+  }
+#endif
+  return load<T, kCount>(address);
 }
 
 template <class T, int kCount>
@@ -91,14 +111,16 @@ SEAMOPS_DEVICE uint32_t pack_pair(float low, float high) {
 #endif
 }
 
-template <class T>
-SEAMOPS_DEVICE Packed<T> pack(const Floats<>& values) {
+template <class T, int kCount>
+SEAMOPS_DEVICE Packed<T, kCount> pack(const Floats<kCount>& values) {
   if constexpr (std::is_same_v<T, float>) {
-    return bit_cast<Packed<float>>(values);
+    return bit_cast<Packed<float, kCount>>(values);
+  } else if constexpr (kCount == 1) {
+    return {{static_cast<uint16_t>(pack_pair<T>(values[0], 0))}};
   } else {
-    Packed<T> packed;
+    Packed<T, kCount> packed;
 #pragma unroll
-    for (int i = 0; i < kChunk / 2; ++i)
+    for (int i = 0; i < kCount / 2; ++i)
       packed.word[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
     return packed;
   }

@@ -8,6 +8,22 @@
 
 namespace seamops::gpu {
 
+// A *warp* is 32 lanes here, even where a wave has 64.
+inline constexpr int kWarp = 32;
+
+SEAMOPS_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarp); }
+SEAMOPS_DEVICE int warp() { return static_cast<int>(threadIdx.x / kWarp); }
+
+// How many of `lanes` come before the caller.
+SEAMOPS_DEVICE int rank_among(uint32_t lanes) { return __popc(lanes & ((1U << lane()) - 1)); }
+
+// Removes the first of `lanes` and returns it. With none, it returns some lane.
+SEAMOPS_DEVICE int take_first(uint32_t& lanes) {
+  const int first = (__ffs(static_cast<int>(lanes)) - 1) & (kWarp - 1);
+  lanes &= lanes - 1;
+  return first;
+}
+
 // The larger magnitude, or a positive NaN if either is NaN.
 SEAMOPS_DEVICE float larger_magnitude(float a, float b) {
 #if SEAMOPS_SM >= 80

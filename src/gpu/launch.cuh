@@ -46,6 +46,7 @@ struct Grid {
 template <class... Parameters>
 void launch(void (*kernel)(Parameters...), const Grid& grid, const runtime::Stream& stream,
             const std::type_identity_t<Parameters>&... arguments) {
+  if (grid.blocks == 0) return;
   constexpr size_t kSharedBytesWithoutAsking = size_t{48} << 10;
   const auto* entry = reinterpret_cast<const void*>(kernel);
   if (grid.shared_bytes > kSharedBytesWithoutAsking) {

@@ -13,7 +13,7 @@ inline bool quantises_chunks(DType dtype, const runtime::Device& device) {
   return running_architecture(device) < 89 || !byte_format(dtype).unsigned_zero;
 }
 
-// Four values as one word of the quantised type `kDType`, or if that is `none`, of `format`.
+// Four values as one word of `kDType`. Without fp8 instructions, `format` says which fp8 type.
 template <DType kDType>
 SEAMOPS_DEVICE uint32_t encode_four(const float* v, [[maybe_unused]] const ByteFormat& format) {
   uint32_t word = 0;
@@ -62,6 +62,21 @@ SEAMOPS_DEVICE Packed<uint8_t> quantise(const Floats<>& values, const ByteFormat
       {encode_four<kDType>(values.value, format), encode_four<kDType>(values.value + 4, format)}};
 }
 
+// To either e4m3 type. More than one element needs quantises_chunks().
+template <int kCount>
+SEAMOPS_DEVICE Packed<uint8_t, kCount> quantise_e4m3(const Floats<kCount>& values,
+                                                     const ByteFormat& format) {
+  Packed<uint8_t, kCount> packed;
+  if constexpr (kCount == 1) {
+    packed.word[0] = encode_fp8<uint32_t>(values[0], format);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount / 4; ++i)
+      packed.word[i] = encode_four<DType::e4m3fn>(values.value + 4 * i, format);
+  }
+  return packed;
+}
+
 // With one branch on the type for all the chunks.
 template <int kChunks>
 SEAMOPS_DEVICE void quantise(const Floats<> (&values)[kChunks], DType dtype,
@@ -74,7 +89,7 @@ SEAMOPS_DEVICE void quantise(const Floats<> (&values)[kChunks], DType dtype,
   if (dtype == DType::e4m3fn) return each_chunk.template operator()<DType::e4m3fn>();
   if (dtype == DType::e5m2) return each_chunk.template operator()<DType::e5m2>();
 #else
-  if (dtype != DType::int8) return each_chunk.template operator()<DType::none>();
+  if (dtype != DType::int8) return each_chunk.template operator()<DType::e4m3fn>();
 #endif
   each_chunk.template operator()<DType::int8>();
 }

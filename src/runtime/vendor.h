@@ -1,7 +1,8 @@
 // The one header that knows CUDA from HIP.
 //
 // SEAMOPS_VENDOR(Name) spells cudaName or hipName. Whatever differs by more than that prefix has
-// one name in `seamops::vendor`. Kernels test SEAMOPS_SM for NVIDIA-only instructions.
+// one name in `seamops::vendor`. Kernels test SEAMOPS_SM for NVIDIA-only instructions. `shuffle`
+// and `ballot` see the 32 lanes around the caller, on a wave of any width.
 #pragma once
 
 #include <cstddef>
@@ -70,6 +71,13 @@ SEAMOPS_DEVICE T shuffle_xor(T value, int lane_mask) {
   return __shfl_xor(value, lane_mask);
 }
 
+template <class T>
+SEAMOPS_DEVICE T shuffle(T value, int lane) {
+  return __shfl(value, lane, 32);
+}
+
+SEAMOPS_DEVICE uint32_t ballot(bool vote) { return __ballot(vote) >> (__lane_id() & 32); }
+
 SEAMOPS_DEVICE void sync_wave() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
   __builtin_amdgcn_wave_barrier();
@@ -117,6 +125,13 @@ template <class T>
 SEAMOPS_DEVICE T shuffle_xor(T value, int lane_mask) {
   return __shfl_xor_sync(~0U, value, lane_mask);
 }
+
+template <class T>
+SEAMOPS_DEVICE T shuffle(T value, int lane) {
+  return __shfl_sync(~0U, value, lane);
+}
+
+SEAMOPS_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote); }
 
 SEAMOPS_DEVICE void sync_wave() { __syncwarp(); }
 

@@ -5,8 +5,8 @@
 
 #include <cmath>
 
+#include "core/divisor.h"
 #include "core/scaling.h"
-#include "gpu/divisor.cuh"
 
 namespace seamops {
 namespace {
@@ -68,7 +68,7 @@ TEST(Scaling, AnMxExponentIsTheLeastThatFits) {
 
 TEST(Divisor, IsExactBesideEachMultiple) {
   for (const uint32_t by : {1U, 2U, 3U, 7U, 16U, 641U, 65'537U, 0x7fffffffU}) {
-    const gpu::Divisor divisor(by);
+    const Divisor divisor(by);
     for (uint32_t near = 0x7fffffffU; near > 0; near = near / 8 * 7) {
       for (const uint32_t dividend : {near, near / by * by, greater(near / by * by, 1U) - 1}) {
         ASSERT_EQ(divisor.divide(dividend).quotient, dividend / by) << dividend << " / " << by;

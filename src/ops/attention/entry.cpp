@@ -31,10 +31,8 @@ struct Prologue {
   static Plan check(Arguments<Args>& args) { return attention::check(args); }
 
   static void run_on_cpu(const Plan& plan, void* workspace) {
-    // All indices first, so that a fault leaves every output as it was.
-    for (int64_t i = 0; i < plan.tokens.check_count(); ++i) {
-      if (const Fault fault = plan.tokens.find_fault(i)) raise_fault(kFaultRules, fault);
-    }
+    raise_first_fault(kFaultRules, plan.tokens.check_count(),
+                      [&](int64_t i) { return plan.tokens.find_fault(i); });
     cpu::with_active_isa(
         [&](auto isa) { run_cpu_kernel<isa>(plan, static_cast<float*>(workspace)); });
   }

@@ -8,15 +8,15 @@
 namespace seamops::attention {
 namespace {
 
-constexpr int kLanes = 32;
+using gpu::lane;
+
+constexpr int kLanes = gpu::kWarp;
 constexpr int kThreads = 128;
 constexpr int kGroups = kThreads / kLanes;
 static_assert(kLanes == kMxBlock, "one step of a lane group is one MX block");
 
 // Each group has room for a head, and for its rotation.
 SEAMOPS_INLINE int floats_per_group(const Plan& plan) { return plan.widest() + plan.head_width(); }
-
-SEAMOPS_DEVICE int lane() { return static_cast<int>(threadIdx.x) % kLanes; }
 
 SEAMOPS_DEVICE void normalise(float* x, const Plan& plan, const Part& part) {
   float squares = 0;
@@ -139,7 +139,6 @@ __global__ __launch_bounds__(kThreads) void generic_prologue(const SEAMOPS_GRID_
 void launch_generic(const Plan& plan, const runtime::Stream& stream, FaultSink faults) {
   const int64_t blocks = greater(ceil_div<int64_t>(plan.tokens.count * plan.total_heads(), kGroups),
                                  ceil_div<int64_t>(plan.tokens.check_count(), kThreads));
-  if (blocks == 0) return;
   const size_t shared_bytes = sizeof(float) * kGroups * floats_per_group(plan);
   gpu::launch(generic_prologue, {lesser(blocks, gpu::kMaxBlocks), kThreads, shared_bytes}, stream,
               plan, faults);

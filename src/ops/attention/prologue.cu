@@ -1,6 +1,6 @@
 // Chooses the GPU kernel.
+#include "core/divisor.h"
 #include "core/scaling.h"
-#include "gpu/divisor.cuh"
 #include "gpu/quantise.cuh"
 #include "ops/attention/kernels.cuh"
 #include "ops/attention/prologue.h"
@@ -34,7 +34,7 @@ bool fits_lane_groups(const Plan& plan, const runtime::Device& device) {
   }
   return plan.tokens.count > 0 && plan.total_heads() > 0 &&
          greater(greater(plan.tokens.count, plan.tokens.capacity), plan.block_size) <
-             gpu::Divisor::kLimit;
+             Divisor::kLimit;
 }
 
 }  // namespace

@@ -103,7 +103,7 @@ using Batch = float[kBatch][kMaxValueWidth + 16];  // the padding keeps rows in 
 void normalise(Batch& heads, int count, int width, const float* gamma, float eps) {
   float factors[kBatch];
   for (int h = 0; h < count; ++h) {
-    const float mean = sum_of_squares(heads[h], width) / static_cast<float>(width);
+    const float mean = dot(heads[h], heads[h], width) / static_cast<float>(width);
     factors[h] = 1.0F / __builtin_sqrtf(mean + eps);
   }
   for (int h = 0; h < count; ++h) {
@@ -174,11 +174,11 @@ void store_head(float* x, const Part& part, Place place, int head) {
 }
 
 void run_part(const Plan& plan, const Weights& weights, const Angles& angles, int index, int64_t t,
-              Place place, int element_bytes) {
+              Place place) {
   const Part& part = plan.parts[index];
   if (part.is_copy()) {
     for (int head = 0; head < part.heads; ++head) {
-      copy_row(row_of(part.source, t, head), part.width, element_bytes,
+      copy_row(row_of(part.source, t, head), part.width,
                row_of(part.destination, place.block, place.row, head));
     }
     return;
@@ -202,8 +202,8 @@ void run_part(const Plan& plan, const Weights& weights, const Angles& angles, in
 template <>
 void run_cpu_kernel<kIsa>(const Plan& plan, float* workspace) {
   const Weights weights(plan, workspace);
-  const int element_bytes = plan.input_type() == DType::float32 ? 4 : 2;
-  const int64_t token_bytes = int64_t{plan.total_heads()} * plan.widest() * element_bytes * 2;
+  const int64_t token_bytes =
+      int64_t{plan.total_heads()} * plan.widest() * size_of(plan.input_type()) * 2;
   if (plan.total_heads() == 0) return;
   parallel_for(plan.tokens.count, token_bytes, [&](int64_t begin, int64_t end) {
     Angles angles;
@@ -212,7 +212,7 @@ void run_cpu_kernel<kIsa>(const Plan& plan, float* workspace) {
       if (plan.rope.pairs > 0) angles.load(plan, token);
       for (int index = 0; index < Plan::kParts; ++index) {
         const Place place = plan.place_of(plan.parts[index], t, token);
-        if (place.row >= 0) run_part(plan, weights, angles, index, t, place, element_bytes);
+        if (place.row >= 0) run_part(plan, weights, angles, index, t, place);
       }
     }
   });

@@ -178,7 +178,7 @@ bool try_launch(const Plan& plan, const runtime::Stream& stream, FaultSink fault
   const runtime::Device& device = runtime::device(stream.device);
   const int64_t resident_groups = int64_t{device.multiprocessors} * L::kGroups;
   const Tiling tiling(plan, L::kGroups, Tiling::run_length(plan, resident_groups, kRunLength));
-  if (L::kSharedBytes > device.max_shared_bytes || tiling.blocks() >= gpu::Divisor::kLimit) {
+  if (L::kSharedBytes > device.max_shared_bytes || tiling.blocks() >= Divisor::kLimit) {
     return false;
   }
   const gpu::Grid grid{lesser<int64_t>(tiling.blocks(), device.multiprocessors), L::kThreads,

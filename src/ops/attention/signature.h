@@ -45,7 +45,6 @@ inline constexpr Field kFields[] = {
     SEAMOPS_FIELD(output, v_out),
 };
 
-inline constexpr Signature kSignature{"qkv_norm_rope_cache", kFields, sizeof(Args),
-                                      offsetof(Args, v_out) + sizeof(void*)};
+inline constexpr Signature kSignature = SEAMOPS_SIGNATURE(qkv_norm_rope_cache, v_out);
 
 }  // namespace seamops::attention

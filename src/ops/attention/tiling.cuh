@@ -3,7 +3,7 @@
 // never diverges. The blocks of a tile of tokens are neighbours, so together they read whole rows.
 #pragma once
 
-#include "gpu/divisor.cuh"
+#include "core/divisor.h"
 #include "ops/attention/plan.h"
 #include "runtime/vendor.h"
 
@@ -29,11 +29,11 @@ class Tiling {
     for (int part = 0; part < Plan::kParts; ++part) {
       const uint32_t heads = plan.parts[part].heads;
       const uint32_t runs = ceil_div<uint32_t>(heads, longest_run);
-      parts_[part] = {blocks, gpu::Divisor(greater(runs, 1U)),
+      parts_[part] = {blocks, Divisor(greater(runs, 1U)),
                       static_cast<int>(ceil_div(heads, greater(runs, 1U)))};
       blocks += ceil_div<uint32_t>(runs * tile_tokens_, groups_per_block);
     }
-    blocks_per_tile_ = gpu::Divisor(blocks);
+    blocks_per_tile_ = Divisor(blocks);
     blocks_ = int64_t{blocks} * ceil_div(tokens_, tile_tokens_);
   }
 
@@ -71,15 +71,15 @@ class Tiling {
  private:
   struct PartTiling {
     uint32_t first_block;  // within a tile
-    gpu::Divisor runs;     // for each token
+    Divisor runs;          // for each token
     int length;
   };
 
   int64_t blocks_;
   uint32_t tokens_;
   uint32_t tile_tokens_;
-  gpu::Divisor blocks_per_tile_;
-  gpu::Divisor block_size_;
+  Divisor blocks_per_tile_;
+  Divisor block_size_;
   PartTiling parts_[Plan::kParts];
 };
 

@@ -57,7 +57,7 @@ def _positions(args: Arguments, tokens: int) -> Tensor:
     ends: Tensor = args["query_start_loc"][1:]
     index = torch.arange(tokens, device=ends.device)
     request = torch.searchsorted(ends, index, right=True)
-    return index - (ends - args["seq_lens"])[request]  # type: ignore[no-any-return]
+    return index - (ends - args["seq_lens"])[request]
 
 
 def _store(x: Tensor, dtype: torch.dtype, static_scale: Tensor | None, mx: bool) -> Result:

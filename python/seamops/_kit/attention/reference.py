@@ -92,7 +92,7 @@ def transform(
     def norm(x: Tensor) -> Tensor:
         if gamma is None:
             return x
-        rms = (x.square().mean(-1, keepdim=True) + args.get("eps", 1e-6)).sqrt()
+        rms: Tensor = (x.square().mean(-1, keepdim=True) + args.get("eps", 1e-6)).sqrt()
         offset: float = args.get("gamma_offset", 0.0)
         return x / rms * (gamma.to(dtype) + offset)
 

@@ -1,4 +1,4 @@
-// Division by a number that is fixed for a launch, as a multiply and a shift.
+// Division by a number that is fixed for a call, as a multiply and a shift.
 #pragma once
 
 #include <bit>
@@ -6,7 +6,7 @@
 
 #include "core/inline.h"
 
-namespace seamops::gpu {
+namespace seamops {
 
 // Exact for a divisor from 1 to 2^31 and a dividend below 2^31.
 class Divisor {
@@ -37,4 +37,30 @@ class Divisor {
   uint32_t multiplier_;
 };
 
-}  // namespace seamops::gpu
+// For any sizes, and as fast where both are below 2^31.
+class WideDivisor {
+ public:
+  struct Result {
+    int64_t quotient;
+    int64_t remainder;
+  };
+
+  explicit WideDivisor(int64_t divisor = 1)
+      : divisor_(greater<int64_t>(divisor, 1)), narrow_(lesser(divisor_, Divisor::kLimit)) {}
+
+  SEAMOPS_INLINE int64_t value() const { return divisor_; }
+
+  SEAMOPS_INLINE Result divide(int64_t dividend) const {
+    if (__builtin_expect(dividend >= Divisor::kLimit, 0)) {
+      return {dividend / divisor_, dividend % divisor_};
+    }
+    const auto [quotient, remainder] = narrow_.divide(dividend);
+    return {quotient, remainder};
+  }
+
+ private:
+  int64_t divisor_;
+  Divisor narrow_;
+};
+
+}  // namespace seamops

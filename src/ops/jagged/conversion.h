@@ -1,0 +1,155 @@
+// A checked conversion in either direction. CPU and GPU kernels share both halves: `locate`, which
+// is safe on any offsets, and `find_fault`, which says what was wrong with them.
+#pragma once
+
+#include <cstdint>
+
+#include "core/divisor.h"
+#include "core/fault.h"
+#include "core/gather.h"
+#include "core/view.h"
+#include "cpu/isa.h"
+#include "runtime/stream.h"
+
+namespace seamops::jagged {
+
+inline constexpr int kMaxLevels = 5;
+
+// Each level has these, in this order.
+enum OffsetRule : int32_t { kOffsetTooSmall, kOffsetPastNextLevel, kRulesPerLevel };
+
+struct Level {
+  View<1> offsets;
+  int32_t sequences = 0;
+  int64_t children = 0;      // the next level's sequences, or the rows of the values
+  int64_t length = 0;        // of this level's dense axis
+  WideDivisor rows_in_step;  // the dense rows under one step along that axis
+
+  // The last sequence that starts at or before `child`, or else the first.
+  template <class Index>
+  SEAMOPS_INLINE int32_t find(int64_t child) const {
+    int32_t sequence = 0;
+    for (int32_t span = sequences; span > 1; span -= span >> 1) {
+      const int32_t middle = sequence + (span >> 1);
+      sequence = element_at<Index>(offsets.at(middle)) <= child ? middle : sequence;
+    }
+    return sequence;
+  }
+};
+
+// The axes B, L1 to L5 and D. A tensor of values uses the first and the last.
+using Rows = View<kMaxLevels + 2>;
+
+struct Conversion {
+  bool to_dense = false;
+  bool multiplies = false;
+  bool other_is_dense = false;
+  int32_t levels = 0;
+  int64_t out_rows = 0;
+  int64_t width = 0;
+  int64_t offset_count = 0;   // over all levels
+  WideDivisor rows_in_batch;  // the dense rows under one step along B
+  Level level[kMaxLevels];
+  Rows dense;
+  Rows values;
+  Rows other;
+  Padding padding;
+
+  SEAMOPS_INLINE const Rows& from() const { return to_dense ? values : dense; }
+  SEAMOPS_INLINE const Rows& to() const { return to_dense ? dense : values; }
+
+  SEAMOPS_INLINE RowAddresses locate(int64_t row) const {
+    const Match match = to_dense ? walk_down(row) : walk_up(row);
+    char* const in_dense = dense.data + match.dense_offset;
+    char* const in_values = values.at(match.value_row);
+    char* const in_other =
+        other_is_dense ? other.data + match.other_offset : other.at(match.value_row);
+    const bool other_is_read = other && (match.found || other_is_dense == to_dense);
+    return {match.found ? (to_dense ? in_values : in_dense) : nullptr,
+            to_dense ? in_dense : in_values, other_is_read ? in_other : nullptr, match.run};
+  }
+
+  SEAMOPS_INLINE int64_t check_count() const { return offset_count; }
+
+  SEAMOPS_INLINE Fault find_fault(int64_t i) const {
+    int l = 0;
+    for (; i > level[l].sequences; ++l) i -= int64_t{level[l].sequences} + 1;
+    const int64_t least = i > 0 ? greater<int64_t>(level[l].offsets.index_at(i - 1), 0) : 0;
+    const int64_t offset = level[l].offsets.index_at(i);
+    if (offset < least) return {l * kRulesPerLevel + kOffsetTooSmall, i, offset, least};
+    if (l + 1 == levels || offset <= level[l].children) return {};
+    return {l * kRulesPerLevel + kOffsetPastNextLevel, i, offset, level[l].children};
+  }
+
+ private:
+  // A row of the values and its place in the dense tensor. Unless `found`, only the output's
+  // counts.
+  struct Match {
+    bool found = true;
+    int64_t value_row = 0;
+    int64_t dense_offset = 0;
+    int64_t other_offset = 0;
+    int64_t run = 1;
+  };
+
+  SEAMOPS_INLINE void step(Match& match, int axis, int64_t index) const {
+    match.dense_offset += index * dense.stride[axis];
+    match.other_offset += index * other.stride[axis];
+  }
+
+  SEAMOPS_INLINE Match walk_down(int64_t dense_row) const {
+    Match match;
+    WideDivisor::Result place = rows_in_batch.divide(dense_row);
+    int64_t child = place.quotient;
+    step(match, 0, child);
+    for (int l = 0; l < levels; ++l) {
+      place = level[l].rows_in_step.divide(place.remainder);
+      const int64_t index = place.quotient;
+      step(match, l + 1, index);
+      match.run = level[l].length - index;
+      if (!match.found) continue;
+      const int64_t start = level[l].offsets.index_at(child);
+      const int64_t end = lesser(level[l].offsets.index_at(child + 1), level[l].children);
+      match.found = start >= 0 && start < end && index < end - start;
+      child = match.found ? start + index : 0;
+      if (match.found) match.run = lesser(match.run, end - child);
+    }
+    match.value_row = child;
+    return match;
+  }
+
+  SEAMOPS_INLINE Match walk_up(int64_t value_row) const {
+    Match match{.found = false, .value_row = value_row, .run = out_rows - value_row};
+    int64_t child = value_row;
+    for (int l = levels - 1; l >= 0; --l) {
+      const Level& at = level[l];
+      if (at.sequences == 0) return match;
+      const int32_t sequence =
+          at.offsets.dtype == DType::int32 ? at.find<int32_t>(child) : at.find<int64_t>(child);
+      const int64_t start = at.offsets.index_at(sequence);
+      const int64_t end = at.offsets.index_at(sequence + 1);
+      const bool in_sequence = start >= 0 && start <= child && child < end;
+      const bool kept = in_sequence && child - start < at.length;
+      if (l == levels - 1 && child < end) {
+        match.run = kept ? lesser(end - start, at.length) - (child - start)
+                         : (in_sequence ? end : start) - child;
+      }
+      if (!kept) return match;
+      step(match, l + 1, child - start);
+      child = sequence;
+    }
+    step(match, 0, child);
+    match.found = true;
+    return match;
+  }
+};
+
+// conversion_cpu.cpp
+template <cpu::Isa isa>
+void convert_on_cpu(const Conversion& conversion);
+
+// conversion.cu
+void launch_conversion(const Conversion& conversion, const runtime::Stream& stream,
+                       FaultSink faults);
+
+}  // namespace seamops::jagged

@@ -1,0 +1,96 @@
+// The C functions of moe_dispatch and moe_dispatch_fp8.
+#include "ops/moe/dispatch.h"
+
+#include "api/operator.h"
+#include "core/overlap.h"
+#include "ops/moe/signature.h"
+
+namespace seamops::moe {
+namespace {
+
+template <class OwnArgs, const Signature& kOwnSignature>
+struct AnyDispatch {
+  using Args = OwnArgs;
+  static constexpr const Signature& kSignature = kOwnSignature;
+
+  // In the order of DispatchFaultRule.
+  static constexpr FaultRule kFaultRules[] = {
+      {&kSignature, offsetof(Args, routing_token_table), "a row of routing_source, below "},
+      {&kSignature, offsetof(Args, routing_token_table), "a row whose routing_source is "},
+      {&kSignature, offsetof(Args, routing_source), "an entry of routing_token_table, below "},
+      {&kSignature, offsetof(Args, routing_source), "an entry of routing_token_table that is "},
+  };
+
+  // Checks all but the dtypes of `x` and `out`, and the shape of `scales`.
+  static DispatchPlan plan_for(Arguments<Args>& args, const Tensor& x, const Tensor& out,
+                               const Tensor& scales) {
+    const Tensor token_table = args.tensor(args.routing_token_table);
+    const Tensor source = args.tensor(args.routing_source);
+    token_table.expect_dtype(kIndexTypes).expect_rank(2, "[T, K]");
+    source.expect_dtype(kIndexTypes).expect_rank(1, "[R]");
+    x.expect_rank(2, "[T, H]");
+    x.expect_shape({token_table.size(0), x.size(1)}, " for the tokens of routing_token_table");
+    out.expect_shape({source.size(0), x.size(1)});
+    expect_disjoint({&out, &scales}, {&x, &token_table, &source});
+    return {.tokens = x.size(0),
+            .top_k = token_table.size(1),
+            .rows = source.size(0),
+            .width = x.size(1),
+            .choices_per_token = WideDivisor(token_table.size(1)),
+            .x = x.view<2>(),
+            .token_table = token_table.view<2>(),
+            .source = source.view<1>(),
+            .out = out.view<2>(),
+            .scales = scales.view<2>()};
+  }
+
+  static void run_on_cpu(const DispatchPlan& plan, void* /*workspace*/) {
+    raise_first_fault(kFaultRules, plan.tokens * plan.top_k, [&](int64_t choice) {
+      const auto [t, k] = plan.choices_per_token.divide(choice);
+      return plan.row_of(t, k).fault;
+    });
+    raise_first_fault(kFaultRules, plan.rows,
+                      [&](int64_t row) { return plan.choice_of(row).fault; });
+    cpu::with_active_isa([&](auto isa) { dispatch_on_cpu<isa>(plan); });
+  }
+
+  static void run_on_gpu(const DispatchPlan& plan, void* /*workspace*/,
+                         const runtime::Stream& stream, FaultSink faults) {
+    launch_dispatch(plan, stream, faults);
+  }
+};
+
+struct Dispatch : AnyDispatch<dispatch::Args, dispatch::kSignature> {
+  static DispatchPlan check(Arguments<Args>& args) {
+    const Tensor x = args.tensor(args.x).expect_given();
+    return plan_for(args, x, args.tensor(args.out).expect_dtype({x.dtype()}, " like x"), {});
+  }
+};
+
+struct DispatchFp8 : AnyDispatch<dispatch_fp8::Args, dispatch_fp8::kSignature> {
+  static DispatchPlan check(Arguments<Args>& args) {
+    const Tensor x = args.tensor(args.x).expect_dtype(kActivationTypes);
+    const int64_t block = args.integer(args.block, 1, int64_t{1} << 30);
+    const auto scale_dtype = static_cast<DType>(args.scale_dtype);
+    if (constexpr DTypeSet kAllowed{DType::float32, DType::e8m0};
+        scale_dtype != DType::none && !kAllowed.contains(scale_dtype)) {
+      refuse("scale_dtype is ", scale_dtype, ", expected ", kAllowed);
+    }
+    const Tensor out = args.tensor(args.out).expect_dtype({DType::e4m3fn, DType::e4m3fnuz});
+    const Tensor scales = args.tensor(args.scales_out);
+    scales.expect_dtype(scale_dtype == DType::e8m0 ? kExponentTypes : DTypeSet{DType::float32},
+                        " by scale_dtype");
+
+    DispatchPlan plan = plan_for(args, x, out, scales);
+    scales.expect_shape({plan.rows, ceil_div(plan.width, block)});
+    plan.block = block;
+    plan.format = byte_format(out.dtype());
+    return plan;
+  }
+};
+
+}  // namespace
+}  // namespace seamops::moe
+
+SEAMOPS_DEFINE_OPERATOR(moe_dispatch, seamops::moe::Dispatch)
+SEAMOPS_DEFINE_OPERATOR(moe_dispatch_fp8, seamops::moe::DispatchFp8)

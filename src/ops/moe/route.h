@@ -1,0 +1,94 @@
+// moe_route: a stable counting sort of the choices by expert.
+#pragma once
+
+#include <cstdint>
+
+#include "core/divisor.h"
+#include "core/fault.h"
+#include "core/view.h"
+#include "runtime/stream.h"
+
+namespace seamops::moe {
+
+inline constexpr int64_t kMaxLocalExperts = int64_t{1} << 20;
+
+// A *choice* is an entry of the [T, K] table, counted as t * K + k.
+struct RoutePlan {
+  int32_t choices = 0;
+  int32_t experts = 0;  // the local ones
+  int32_t rows = 0;
+  int32_t capacity = 0;
+  int64_t first_expert = 0;
+  int64_t num_experts = 0;
+  Divisor top_k;
+  Divisor align;
+  View<2> expert_ids;
+  View<2> token_table;
+  View<1> source;
+  View<1> row_expert;
+  View<1> offsets;
+  View<1> counts;
+
+  SEAMOPS_INLINE FetchedIndex fetch_id(uint32_t choice) const {
+    const auto [t, k] = top_k.divide(choice);
+    return expert_ids.fetch_index(t, k);
+  }
+
+  // -1 for an id that is skipped.
+  SEAMOPS_INLINE int32_t local_expert(int64_t id) const {
+    const uint64_t local = static_cast<uint64_t>(id) - first_expert;
+    return local < static_cast<uint64_t>(experts) ? static_cast<int32_t>(local) : -1;
+  }
+
+  SEAMOPS_INLINE Fault fault_of(uint32_t choice, int64_t id) const {
+    return id > num_experts ? Fault{0, choice, id, num_experts} : Fault{};
+  }
+
+  SEAMOPS_INLINE int32_t padded(int32_t count) const {
+    return static_cast<int32_t>(align.divide(count + align.value() - 1).quotient * align.value());
+  }
+
+  // `row` is -1 for a choice that is skipped.
+  SEAMOPS_INLINE void place(uint32_t choice, int32_t row) const {
+    const auto [t, k] = top_k.divide(choice);
+    element_at<int32_t>(token_table.at(t, k)) = row;
+    if (row >= 0) element_at<uint32_t>(source.at(row)) = choice;
+  }
+};
+
+// How the GPU shares out the choices, which depends on the sizes alone.
+struct RouteGrid {
+  static constexpr int kMostWarps = 32;
+  static constexpr int kMostBlocks = 256;
+  static constexpr int64_t kSharedCounters = 11 << 10;
+
+  int blocks;
+  int warps;
+  int64_t counters;  // of one block: for each expert, one a warp and three more
+
+  RouteGrid(int64_t choices, int64_t experts) {
+    constexpr int64_t kMostTotals = int64_t{1} << 18;  // every block reads all of them
+    const int64_t fitting = greater<int64_t>(kSharedCounters / greater<int64_t>(experts, 1) - 3, 4);
+    const int64_t useful = greater<int64_t>(ceil_div<int64_t>(greater(choices, experts), 32), 1);
+    warps = static_cast<int>(lesser<int64_t>(lesser(fitting, useful), kMostWarps));
+    const int64_t affordable =
+        lesser<int64_t>(kMostTotals / greater<int64_t>(experts, 1), kMostBlocks);
+    blocks = static_cast<int>(
+        greater<int64_t>(lesser(ceil_div<int64_t>(choices, 32 * warps), affordable), 1));
+    counters = (warps + 3) * experts + 1;
+  }
+
+  bool counts_in_shared_memory() const { return counters <= kSharedCounters + 1; }
+
+  // Each block's total for each expert, then the counters that shared memory has no room for.
+  int64_t workspace_counters(int64_t experts) const {
+    return (blocks > 1 ? blocks * experts : 0) +
+           (counts_in_shared_memory() ? 0 : blocks * counters);
+  }
+};
+
+// route.cu
+void launch_route(const RoutePlan& plan, int32_t* workspace, const runtime::Stream& stream,
+                  FaultSink faults);
+
+}  // namespace seamops::moe
