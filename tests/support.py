@@ -56,11 +56,11 @@ def raises_fault(message):
 
 
 @contextlib.contextmanager
-def counted_calls(name):
-    """Yields a function that gives, once the block has ended, how often the op ran."""
+def counted_calls(name=None):
+    """Yields a function that gives, once the block has ended, how often an op ran."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         # A call that passes through Python's autograd kernel shows twice, one inside the other.
-        yield lambda: sum(
+        yield lambda name=name: sum(
             event.name == f"seamops::{name}"
             and not any(child.name == event.name for child in event.cpu_children)
             for event in profile.events()
@@ -119,3 +119,45 @@ def run_python(*arguments, **environment):
     )
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result.stdout
+
+
+def normal(shape, dtype, device, seed=0):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return values.to(device, dtype)
+
+
+def assert_compiles_once(function, check):
+    """`check(compiled, size)` runs it at one size. A second size must need no new graph."""
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
+    check(compiled, 37)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check(compiled, 75)
+
+
+def on_a_busy_stream(function, late):
+    """`function`, run on a stream of its own, on which its argument `late` is written late."""
+
+    def run(**args):
+        function(**args)  # loading a kernel for the first time may wait
+        blank, stream = torch.zeros_like(args[late]), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream), forbid_host_sync():
+            torch.cuda._sleep(200_000_000)
+            result = function(**args | {late: blank.copy_(args[late])})
+            assert not stream.query()
+        stream.synchronize()
+        return result
+
+    return run
+
+
+def in_a_graph(function, late):
+    """`function`, captured while its argument `late` is all zeros, and replayed once it is not."""
+
+    def run(**args):
+        blank = torch.zeros_like(args[late])
+        replay = replayed(lambda: function(**args | {late: blank}))
+        blank.copy_(args[late])
+        return replay()
+
+    return run

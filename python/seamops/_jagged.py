@@ -100,7 +100,9 @@ def _last(offsets: Tensor | None) -> int:
         or offsets.is_floating_point()
     ):
         return 0
-    return torch.sym_max(offsets[-1].item(), 0)
+    last: Any = offsets[-1].clamp(min=0).item()
+    torch._check(last >= 0)
+    return last
 
 
 def _convert(

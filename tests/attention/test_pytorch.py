@@ -11,7 +11,7 @@ import seamops
 from seamops._kit.accuracy import bits
 from seamops._kit.attention.case import Case, Store, recipes
 from seamops._kit.attention.verify import verify
-from support import assert_same_bits, forbid_host_sync, largest_allocation, replayed, snapshot
+from support import assert_same_bits, largest_allocation, on_a_busy_stream, replayed, snapshot
 
 CASE = Case(6, q_heads=4, kv_heads=2, width=64)
 RAW = torch.ops.seamops.qkv_norm_rope_cache.default
@@ -77,20 +77,7 @@ def test_graph_replays_read_new_inputs(name):
 
 @pytest.mark.gpu
 def test_runs_on_the_current_stream_with_no_sync():
-    args = CASE.arguments("cuda")
-
-    def behind_a_slow_producer(qkv, **rest):
-        late, stream = torch.zeros_like(qkv), torch.cuda.Stream()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream), forbid_host_sync():
-            torch.cuda._sleep(200_000_000)
-            result = seamops.qkv_norm_rope_cache(late.copy_(qkv), **rest)
-            assert not stream.query()
-        stream.synchronize()
-        return result
-
-    verify(CASE.arguments("cuda"))  # loading a kernel for the first time may wait
-    verify(args, behind_a_slow_producer)
+    verify(CASE.arguments("cuda"), on_a_busy_stream(seamops.qkv_norm_rope_cache, "qkv"))
 
 
 @pytest.mark.usefixtures("fresh_compiler")

@@ -12,7 +12,7 @@ import seamops
 from support import counted_calls
 from tiny_models import LAYERS, build, prompts, stock_and_accelerated
 
-ARCHITECTURES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"]
+ARCHITECTURES = ["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"]
 PROLOGUE = "qkv_norm_rope_cache"
 STEPS = 6
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

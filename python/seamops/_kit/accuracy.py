@@ -24,6 +24,17 @@ class Expected:
     plain: list[Tensor]  # from fp32 PyTorch code, in each way that the contract allows
     is_copy: bool = False  # of `plain[0]`, bit for bit
 
+    @staticmethod
+    def unchanged(values: Tensor) -> "Expected":
+        nothing = torch.zeros_like(values[..., :1], dtype=torch.float64)
+        return Expected(values.double(), nothing, nothing, [values], is_copy=True)
+
+    @staticmethod
+    def sum_of(exact: Tensor, plain: Tensor, magnitudes: Tensor, terms: Tensor | int) -> "Expected":
+        """An fp32 sum of so many `terms`, whose magnitudes add up to `magnitudes`."""
+        roundings = 2 + torch.as_tensor(terms, device=exact.device).double().sqrt()
+        return Expected(exact, roundings * FP32_ULP * magnitudes, magnitudes, [plain])
+
     def __getitem__(self, index: Tensor) -> "Expected":
         rows = self.exact[index], self.slack[index], self.terms[index]
         return Expected(*rows, [plain[index] for plain in self.plain], self.is_copy)
@@ -40,8 +51,7 @@ def bits(tensor: Tensor) -> Tensor:
 
 
 def check_same_bits(name: str, actual: Tensor, expected: Tensor) -> None:
-    if actual.shape != expected.shape:
-        raise Mismatch(f"{name} has shape {list(actual.shape)}, expected {list(expected.shape)}")
+    _require_shape(name, actual, expected)
     _require(name, bits(actual) == bits(expected), bits(actual), bits(expected), bits(expected))
 
 
@@ -55,6 +65,7 @@ def check_rounded(name: str, actual: Tensor, expected: Expected) -> None:
 
     That bound is twice the error of fp32 PyTorch code rounded once, plus an fp32 ulp of the terms.
     """
+    _require_shape(name, actual, expected.exact)
     low, high = (bound.to(actual.dtype) for bound in expected.bounds())
     check_between(name, actual, low, high)
 
@@ -103,9 +114,14 @@ def check_head_scales(name: str, actual: Tensor, dtype: torch.dtype, expected: E
     return actual[..., None].double()
 
 
-def check_mx_scales(name: str, actual: Tensor, dtype: torch.dtype, expected: Expected) -> Tensor:
+def check_mx_scales(
+    name: str,
+    actual: Tensor,
+    dtype: torch.dtype,
+    expected: Expected,
+    block: int = quantisation.MX_BLOCK,
+) -> Tensor:
     """Checks an e8m0 scale for each block, and returns it for each element."""
-    block = quantisation.MX_BLOCK
     low, high = (quantisation.mx_code(amax, dtype) for amax in _amax_bounds(expected, block))
     check_between(name, bits(actual).int(), low, high)
     return quantisation.mx_scale(bits(actual)).repeat_interleave(block, dim=-1)
@@ -115,6 +131,11 @@ def _amax_bounds(expected: Expected, block: int) -> tuple[Tensor, Tensor]:
     size, slack = expected.exact.abs(), expected.slack.nan_to_num(0.0, 0.0)
     low, high = ((size + sign * slack).unflatten(-1, (-1, block)).amax(-1) for sign in (-1, 1))
     return low.clamp(min=0.0), high
+
+
+def _require_shape(name: str, actual: Tensor, expected: Tensor) -> None:
+    if actual.shape != expected.shape:
+        raise Mismatch(f"{name} has shape {list(actual.shape)}, expected {list(expected.shape)}")
 
 
 def _require(name: str, right: Tensor, actual: Tensor, low: Tensor, high: Tensor) -> None:

@@ -4,39 +4,56 @@ import warnings
 
 from torch import nn
 
-from seamops.transformers import _attention
+from seamops.transformers import _attention, _experts
+
+# For each known module's name: why it was left, or None if it now uses seamops.
+Outcomes = dict[str, str | None]
 
 
 def accelerate(model: nn.Module) -> list[str]:
     """Makes a Hugging Face model use seamops' operators, in place.
 
-    Knows Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE. The weights, `state_dict` and
-    `save_pretrained` are unchanged, and the stock code runs wherever a gradient is wanted.
+    Knows the attention of Llama, Mistral, Mixtral, Qwen2, Qwen3 and Qwen3-MoE, and the experts of
+    Qwen3-MoE, Mixtral and DeepSeek-V3. The weights, `state_dict` and `save_pretrained` are
+    unchanged, and the model still trains.
 
     Returns:
         The names of the modules that now use seamops. A warning says why any module, or the whole
         model, was left as it is.
     """
-    replaced: list[str] = []
-    left: dict[str, list[str]] = {}
-    for name, module in model.named_modules():
-        if not _attention.is_known(module):
-            continue
-        if obstacle := _attention.obstacle(module):
-            left.setdefault(obstacle, []).append(name)
-        else:
-            _attention.replace(module)
-            replaced.append(name)
-    if replaced:
-        _attention.share_steps(model)
-
-    for obstacle, names in left.items():
-        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        warnings.warn(f"seamops left {names[0]}{others} unchanged: {obstacle}", stacklevel=2)
-    if not replaced and not left:
+    outcomes = _replace_attention(model) | _choose_experts(model)
+    for obstacle in dict.fromkeys(filter(None, outcomes.values())):
+        first, *others = (name for name, outcome in outcomes.items() if outcome == obstacle)
+        more = f" and {len(others)} more" if others else ""
+        warnings.warn(f"seamops left {first}{more} unchanged: {obstacle}", stacklevel=2)
+    if not outcomes:
         warnings.warn(
-            f"seamops does not know {type(model).__name__}, and changed nothing. It knows the "
-            f"attention of {', '.join(_attention.ARCHITECTURES)}.",
+            f"seamops does not know {type(model).__name__}, and changed nothing. It knows "
+            f"{', '.join(_attention.ARCHITECTURES | _experts.ARCHITECTURES)}.",
             stacklevel=2,
         )
-    return replaced
+    return [name for name, obstacle in outcomes.items() if obstacle is None]
+
+
+def _replace_attention(model: nn.Module) -> Outcomes:
+    outcomes: Outcomes = {}
+    for name, module in model.named_modules():
+        if _attention.is_known(module):
+            outcomes[name] = _attention.obstacle(module)
+            if outcomes[name] is None:
+                _attention.replace(module)
+    if None in outcomes.values():
+        _attention.share_steps(model)
+    return outcomes
+
+
+def _choose_experts(model: nn.Module) -> Outcomes:
+    """All or none, since the layers share the one setting."""
+    blocks = {
+        name: module for name, module in model.named_modules() if _experts.is_known_block(module)
+    }
+    obstacle = next(filter(None, map(_experts.obstacle, blocks.values())), None)
+    if obstacle is None:
+        for block in blocks.values():
+            _experts.choose(block)
+    return {f"{name}.experts".lstrip("."): obstacle for name in blocks}

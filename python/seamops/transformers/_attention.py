@@ -12,15 +12,15 @@ from transformers.cache_utils import Cache, StaticLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.mistral import modeling_mistral as mistral
+from transformers.models.mixtral import modeling_mixtral as mixtral
 from transformers.models.qwen2 import modeling_qwen2 as qwen2
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen3_moe
 
 import seamops
 from seamops.transformers._step import STEP_KEYWORD, Step, start_step
+from seamops.transformers._support import runs
 
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_DEVICES = ("cpu", "cuda") if seamops.info()["gpu"] else ("cpu",)
 _MAX_HEAD_WIDTH = 512
 
 
@@ -82,7 +82,7 @@ class _Prologue(nn.Module):
         # The fused norm would never run a hook that was put on the stock one.
         if any(norm._forward_hooks or norm._forward_pre_hooks for norm in self._norms()):
             return True
-        return hidden_states.dtype not in _DTYPES or hidden_states.device.type not in _DEVICES
+        return not runs(hidden_states)
 
     def _prepare(
         self,
@@ -151,9 +151,17 @@ class SeamopsLlamaAttention(_Prologue, llama.LlamaAttention):  # type: ignore[mi
         return {}
 
 
-class SeamopsMistralAttention(_Prologue, mistral.MistralAttention):  # type: ignore[misc]
+class _MistralPrologue(_Prologue):
     def _attention_options(self) -> dict[str, Any]:
         return {"sliding_window": getattr(self.config, "sliding_window", None)}
+
+
+class SeamopsMistralAttention(_MistralPrologue, mistral.MistralAttention):  # type: ignore[misc]
+    pass
+
+
+class SeamopsMixtralAttention(_MistralPrologue, mixtral.MixtralAttention):  # type: ignore[misc]
+    pass
 
 
 class SeamopsQwen2Attention(_Prologue, qwen2.Qwen2Attention):  # type: ignore[misc]
@@ -171,6 +179,7 @@ class SeamopsQwen3MoeAttention(_NormedPrologue, qwen3_moe.Qwen3MoeAttention):  #
 ARCHITECTURES: dict[str, type[_Prologue]] = {
     "Llama": SeamopsLlamaAttention,
     "Mistral": SeamopsMistralAttention,
+    "Mixtral": SeamopsMixtralAttention,
     "Qwen2": SeamopsQwen2Attention,
     "Qwen3": SeamopsQwen3Attention,
     "Qwen3-MoE": SeamopsQwen3MoeAttention,
@@ -181,6 +190,7 @@ _STOCK_NORMS = (qwen3.Qwen3RMSNorm, qwen3_moe.Qwen3MoeRMSNorm)
 _DECODERS = (
     llama.LlamaModel,
     mistral.MistralModel,
+    mixtral.MixtralModel,
     qwen2.Qwen2Model,
     qwen3.Qwen3Model,
     qwen3_moe.Qwen3MoeModel,

@@ -35,7 +35,7 @@ def verify(
 
     written = (slots >= 0).nonzero()[:, 0]
     expected_k = _expect(args, k, args.get("k_gamma"), positions, exact)
-    for name, expected in (("k", expected_k), ("v", _unchanged(v))):
+    for name, expected in (("k", expected_k), ("v", Expected.unchanged(v))):
         if args["k_cache"] is None:
             if (out := args.get(f"{name}_out")) is not None:
                 _check_store(name, out, out.dtype, expected, None, None)
@@ -60,17 +60,12 @@ def _at_slots(cache: Tensor, slots: Tensor) -> Tensor:
     return bits(cache)[slots // block_size, slots % block_size].view(cache.dtype)
 
 
-def _unchanged(heads: Tensor) -> Expected:
-    nothing = torch.zeros_like(heads[..., :1], dtype=torch.float64)
-    return Expected(heads.double(), nothing, nothing, [heads], is_copy=True)
-
-
 def _expect(
     args: Arguments, heads: Tensor, gamma: Tensor | None, positions: Tensor | None, exact: bool
 ) -> Expected:
     rotation = args.get("rotation")
     if gamma is None and args["cos_sin"] is None and rotation is None:
-        return _unchanged(heads)
+        return Expected.unchanged(heads)
     x = reference.transform(args, heads, gamma, positions, torch.float64)
     plain = [reference.transform(args, heads, gamma, positions, torch.float32)]
     # RoPE keeps each pair's length, so a head's terms are about as large as its largest result.

@@ -11,7 +11,7 @@ from seamops._kit.attention import peers, reference
 from seamops._kit.attention.case import Case, Store, recipes
 from seamops._kit.attention.reference import Arguments
 from seamops._kit.attention.verify import verify
-from seamops._kit.bench.workload import Contender, Target, Workload, compiled
+from seamops._kit.bench.workload import Contender, Target, Workload, calling, compiled
 
 _E4M3 = torch.float8_e4m3fn
 _MOVED = 256e6
@@ -43,14 +43,14 @@ def workloads(device: torch.device) -> list[Workload]:
         for name, case in recipes(8192).items()
     ]
     return [
-        _workload(name, case, target if device.type == "cuda" else Target(share=0.5), device)
+        _workload(name, case, target.on(device, cpu_share=0.5), device)
         for name, case, target in rows
     ]
 
 
 def _workload(name: str, case: Case, target: Target, device: torch.device) -> Workload:
     contenders: dict[str, Contender] = {
-        "seamops": lambda args: functools.partial(seamops.qkv_norm_rope_cache, **args),
+        "seamops": calling(seamops.qkv_norm_rope_cache),
         "eager": functools.partial(peers.bind_plain, peers.plain_prologue),
         "compile": lambda args: peers.bind_plain(compiled(peers.plain_prologue), args),
     }

@@ -35,7 +35,7 @@ class Row:
     def meets_target(self) -> bool:
         if self.target.share is not None:
             return self.share() >= self.target.share
-        return self.target.microseconds is None or self.us["seamops"] <= self.target.microseconds
+        return self.us["seamops"] <= (self.target.microseconds or min(self.us.values()))
 
 
 def families() -> list[str]:
@@ -67,7 +67,7 @@ def measure(
             continue
         try:
             calls = [bind(inputs) for inputs in sets]
-            row.us[name] = timing.time_calls(calls, device)
+            row.us[name] = timing.time_calls(calls, device, in_graph=name not in workload.syncing)
         except Exception as error:
             if name == "seamops":
                 raise

@@ -15,11 +15,21 @@ Contender = Callable[[Inputs], Callable[[], Any]]
 
 @dataclass(frozen=True)
 class Target:
+    """A share of the floor, or a time. With neither, it is to be the fastest."""
+
     share: float | None = None
     microseconds: float | None = None
 
     def __str__(self) -> str:
-        return f"{self.share:.0%}" if self.share is not None else f"{self.microseconds} µs"
+        if self.share is not None:
+            return f"{self.share:.0%}"
+        return "fastest" if self.microseconds is None else f"{self.microseconds} µs"
+
+    def on(self, device: torch.device, cpu_share: float = 0.7) -> "Target":
+        """A CPU has a share for data out of cache, and otherwise just has to win."""
+        if device.type == "cuda":
+            return self
+        return Target(share=cpu_share if self.share is not None else None)
 
 
 @dataclass(frozen=True)
@@ -31,9 +41,23 @@ class Workload:
     verify: Callable[[Inputs], None]  # raises if seamops' result is wrong
     contenders: dict[str, Contender]  # "seamops" first
     matmul_feeds: str | None = None  # at decode sizes, the input that a model's matmul would write
+    syncing: tuple[str, ...] = ()  # contenders that sync with the host, so fit in no graph
 
 
 @functools.cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """For the "compile" contender. Call it when binding: importing the compiler takes seconds."""
     return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def calling(function: Callable[..., Any]) -> Contender:
+    """The contender that passes its inputs as keywords."""
+    return lambda inputs: functools.partial(function, **inputs)
+
+
+def beside_pytorch(ours: Callable[..., Any], plain: Callable[..., Any]) -> dict[str, Contender]:
+    return {
+        "seamops": calling(ours),
+        "eager": calling(plain),
+        "compile": lambda inputs: functools.partial(compiled(plain), **inputs),
+    }

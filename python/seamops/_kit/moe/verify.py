@@ -1,0 +1,107 @@
+"""Runs each MoE operator, and holds its results and gradients to the reference."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+import seamops
+from seamops import Routing
+from seamops._kit import accuracy
+from seamops._kit.accuracy import Expected, bits
+from seamops._kit.gradients import differentiate
+from seamops._kit.moe import reference
+
+Arguments = dict[str, Any]
+
+
+def verify_route(args: Arguments, route: Callable[..., Routing] = seamops.moe_route) -> None:
+    actual, expected = route(**args), reference.route(**args)
+    seamops.synchronize()
+    for field in dataclasses.fields(Routing):
+        accuracy.check_same_bits(
+            field.name, getattr(actual, field.name), getattr(expected, field.name)
+        )
+
+
+def verify_dispatch(
+    args: Arguments,
+    grad: Tensor | None = None,
+    dispatch: Callable[..., Tensor] = seamops.moe_dispatch,
+) -> None:
+    """With `grad`, the gradient too."""
+    actual = differentiate(dispatch, args, grad)
+    accuracy.check_same_bits("out", actual["out"], reference.dispatch(**args))
+    if grad is not None:
+        terms = args["routing"].token_table.shape[1]
+        _check_sums({"x": actual["x"]}, reference.dispatch, args, grad, {"x": terms})
+
+
+def verify_dispatch_fp8(
+    args: Arguments, dispatch: Callable[..., tuple[Tensor, Tensor]] = seamops.moe_dispatch_fp8
+) -> None:
+    values = reference.dispatch(args["x"], args["routing"])
+    rows, scales = dispatch(**args)
+    seamops.synchronize()
+    width = values.shape[1]
+    block = max(min(args.get("block", 128), width), 1)
+    if rows.shape != values.shape or scales.shape != (len(values), -(-width // block)):
+        raise accuracy.Mismatch(f"the results have shapes {rows.shape} and {scales.shape}")
+    if values.numel() == 0:
+        return
+
+    expected = Expected.unchanged(pad(values, (0, -width % block)).unflatten(1, (-1, block)))
+    if scales.dtype == torch.float32:
+        scale = accuracy.check_head_scales("scales", scales, rows.dtype, expected)
+    else:
+        scale = accuracy.check_mx_scales("scales", scales[..., None], rows.dtype, expected, block)
+    scale = scale.expand_as(expected.exact).flatten(1)[:, :width]
+    accuracy.check_quantised("rows", bits(rows), rows.dtype, Expected.unchanged(values), scale)
+
+
+def verify_combine(
+    args: Arguments,
+    grad: Tensor | None = None,
+    combine: Callable[..., Tensor] = seamops.moe_combine,
+) -> None:
+    """With `grad`, the gradients too."""
+    table, (row_count, width) = args["token_table"], args["rows"].shape
+    terms = {
+        "out": (table >= 0).sum(1, keepdim=True),
+        "rows": table[table >= 0].bincount(minlength=row_count)[:, None],
+        "score_table": width,
+        "residual": 0,
+    }
+    _check_sums(differentiate(combine, args, grad), reference.combine, args, grad, terms)
+
+
+def _check_sums(
+    actual: dict[str, Tensor],
+    linear: Callable[..., Tensor],
+    args: Arguments,
+    grad: Tensor | None,
+    terms: dict[str, Any],
+) -> None:
+    """`linear` is linear in each float, so on their magnitudes it gives the sums' magnitudes."""
+
+    def run(
+        convert: Callable[[Tensor], Tensor], scale: Callable[[float], float] = float
+    ) -> dict[str, Tensor]:
+        converted = {
+            name: convert(value) if torch.is_tensor(value) and value.is_floating_point() else value
+            for name, value in args.items()
+        }
+        if "scale" in args:
+            converted["scale"] = scale(args["scale"])
+        return differentiate(linear, converted, None if grad is None else convert(grad))
+
+    exact, plain = run(Tensor.double), run(Tensor.float)
+    magnitudes = run(lambda tensor: tensor.double().abs(), abs)
+    for name, result in actual.items():
+        expected = Expected.sum_of(exact[name], plain[name], magnitudes[name], terms[name])
+        accuracy.check_rounded(
+            name if name == "out" else f"the gradient of {name}", result, expected
+        )
