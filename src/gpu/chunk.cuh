@@ -49,22 +49,6 @@ SEAMOPS_DEVICE Packed<T, kCount> load(const char* address) {
   return *reinterpret_cast<const Packed<T, kCount>*>(address);
 }
 
-// For what no one on this SM reads again, so that indices keep their place in L1.
-template <class T, int kCount>
-SEAMOPS_DEVICE Packed<T, kCount> load_once(const char* address) {
-#if SEAMOPS_SM > 0 && !defined(TUNE_PLAIN)
-  if constexpr (Packed<T, kCount>::kBytes == 16) {
-    Packed<T, kCount> packed;
-    auto& [a, b, c, d] = packed.word;
-    asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                 : "l"(address));
-    return packed;
-  }
-#endif
-  return load<T, kCount>(address);
-}
-
 template <class T, int kCount>
 SEAMOPS_DEVICE void store(char* address, const Packed<T, kCount>& packed) {
   *reinterpret_cast<Packed<T, kCount>*>(address) = packed;

@@ -1,9 +1,11 @@
 // Gathers rows. The work is cut by the output's bytes, so it is even however the rows are spread.
-// A warp takes a tile of the output: some whole rows, or a span of a wide one. Its lanes first
-// locate a row each, and then move the tile's pieces in order, whatever rows those fall in.
+// A warp takes a tile of the output: some whole rows, or a span of a wide one. Its lanes locate the
+// next 32 rows. If a long run starts there, the warp moves it as one span of bytes, whatever the
+// rows' width; otherwise it moves those 32 rows piece by piece.
 //
-// A *locator* has `locate(row)`, and `find_fault(i)` for each i below `check_count()`. A *mover*
-// has `load` and `store` for a piece, and says how many to keep in flight.
+// A *locator* has `narrow(first_row, last_row)`, which a whole warp calls for a hint about a tile;
+// `locate(row, hint)`; and `find_fault(i)` for each i below `check_count()`. A *mover* has `load`
+// and `store` for one piece.
 #pragma once
 
 #include "core/gather.h"
@@ -13,34 +15,26 @@
 
 namespace seamops::gpu {
 
-// The bytes from each piece of a row to the next.
-struct PieceSteps {
-  int64_t from;
-  int64_t to;
-  int64_t other;
-};
-
-template <int kBytes>
+template <int kPieceBytes>
 struct CopyMover {
-  using Piece = Packed<uint8_t, kBytes>;
-  static constexpr int kInFlight = kBytes >= 8 ? 8 : 16;
+  static constexpr int kBytes = kPieceBytes;
   static constexpr bool kHasOther = false;
+  using Piece = Packed<uint8_t, kBytes>;
 
   Padding padding;
 
-  SEAMOPS_DEVICE Piece load(const RowAddresses& row, int piece, const PieceSteps& steps) const {
-    return row.from != nullptr ? load_once<uint8_t, kBytes>(row.from + piece * steps.from)
-                               : gpu::load<uint8_t, kBytes>(padding.bytes);
+  SEAMOPS_DEVICE Piece blank() const { return gpu::load<uint8_t, kBytes>(padding.bytes); }
+
+  SEAMOPS_DEVICE void load(const RowAddresses& at, Strides offset, Piece& piece) const {
+    if (at.from != nullptr) piece = gpu::load<uint8_t, kBytes>(at.from + offset.from);
   }
 
-  SEAMOPS_DEVICE void store(const RowAddresses& row, int piece, const PieceSteps& steps,
-                            const Piece& loaded) const {
-    gpu::store(row.to + piece * steps.to, loaded);
+  SEAMOPS_DEVICE void store(const RowAddresses& at, Strides offset, const Piece& piece) const {
+    gpu::store(at.to + offset.to, piece);
   }
 };
 
 struct GatherTiling {
-  static constexpr int kMostRows = 4 * kWarp;
   static constexpr int kChecks = 4 * kWarp;  // in one task
 
   int64_t rows;
@@ -48,70 +42,114 @@ struct GatherTiling {
   Spans spans;
   Divisor span_pieces;
   int64_t tiles;
-  PieceSteps steps;
+  GatherLayout layout;
 };
+
+#ifndef TUNE_BLOCKS
+#define TUNE_BLOCKS 8
+#endif
+#ifndef TUNE_WORDS
+#define TUNE_WORDS 32
+#endif
+
+// How many pieces a lane keeps in flight in so many registers.
+template <class Mover>
+constexpr int in_flight(int registers) {
+  return registers / ((Mover::kHasOther ? 2 : 1) * ceil_div(Mover::kBytes, 4));
+}
+
+template <class Mover>
+SEAMOPS_DEVICE RowAddresses shuffle_row(const RowAddresses& row, int from) {
+  return {shuffle_address(row.from, from), shuffle_address(row.to, from),
+          Mover::kHasOther ? shuffle_address(row.other, from) : nullptr};
+}
+
+template <class Mover>
+SEAMOPS_DEVICE void move_span(const Mover& mover, RowAddresses at, int pieces) {
+  constexpr int kBatch = in_flight<Mover>(TUNE_WORDS);
+  constexpr int64_t kStep = kWarp * Mover::kBytes;
+  // Lanes line up with the output's cache lines, so that no store splits a sector.
+  const auto early = static_cast<int>(reinterpret_cast<uintptr_t>(at.to) %
+                                      lesser<int64_t>(kStep, 128) / Mover::kBytes);
+#pragma unroll 1
+  for (int first = lane() - early; first < pieces; first += kBatch * kWarp) {
+    const auto each = [&](auto body) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int64_t offset = int64_t{first} * Mover::kBytes + i * kStep;
+        if ((i > 0 || first >= 0) && i * kWarp < pieces - first)
+          body(i, Strides{offset, offset, offset});
+      }
+    };
+    typename Mover::Piece loaded[kBatch];
+#pragma unroll
+    for (auto& piece : loaded) piece = mover.blank();
+    each([&](int i, Strides offset) { mover.load(at, offset, loaded[i]); });
+    each([&](int i, Strides offset) { mover.store(at, offset, loaded[i]); });
+  }
+}
+
+// Lane i knows row i.
+template <class Mover>
+SEAMOPS_DEVICE void move_rows(const Mover& mover, const GatherTiling& tiling,
+                              const RowAddresses& own, int pieces) {
+  constexpr int kBatch = lesser(in_flight<Mover>(16), 4);
+#pragma unroll 1
+  for (int first = 0; first < pieces; first += kBatch * kWarp) {
+    typename Mover::Piece loaded[kBatch];
+    const auto each = [&](auto body) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int index = first + i * kWarp + lane();
+        const auto [row, piece] = tiling.span_pieces.divide(index);
+        const RowAddresses at = shuffle_row<Mover>(own, static_cast<int>(row % kWarp));
+        if (index < pieces) body(i, at, tiling.layout.piece * piece);
+      }
+    };
+#pragma unroll
+    for (auto& piece : loaded) piece = mover.blank();
+    each([&](int i, const RowAddresses& at, Strides offset) { mover.load(at, offset, loaded[i]); });
+    each(
+        [&](int i, const RowAddresses& at, Strides offset) { mover.store(at, offset, loaded[i]); });
+  }
+}
 
 template <class Locator, class Mover>
 SEAMOPS_DEVICE void gather_tile(const Locator& locator, const Mover& mover,
                                 const GatherTiling& tiling, int64_t tile) {
-  constexpr int kPointers = Mover::kHasOther ? 3 : 2;
-  char** const pointers =
-      reinterpret_cast<char**>(shared_memory()) + warp() * tiling.tile_rows * kPointers;
   const Span span = tiling.spans[tile];
-  const int64_t first_row = span.row * tiling.tile_rows;
-  const auto rows = static_cast<int>(lesser<int64_t>(tiling.rows - first_row, tiling.tile_rows));
-  const auto moved_on = [&](char* row, int64_t step) {
-    return row != nullptr ? row + span.first * step : nullptr;
-  };
-#pragma unroll 1
-  for (int i = lane(); i < rows; i += kWarp) {
-    const RowAddresses row = locator.locate(first_row + i);
-    pointers[i * kPointers] = moved_on(row.from, tiling.steps.from);
-    pointers[i * kPointers + 1] = row.to + span.first * tiling.steps.to;
-    if (Mover::kHasOther) pointers[i * kPointers + 2] = moved_on(row.other, tiling.steps.other);
-  }
-  vendor::sync_wave();
-
-  const int pieces = rows * span.count;
-  const auto for_batch = [&](int first, auto body) {
-#pragma unroll
-    for (int i = 0; i < Mover::kInFlight; ++i) {
-      // Past the end, the last piece is loaded again, which costs less than a branch for each.
-      const auto [row, piece] = tiling.span_pieces.divide(lesser(first + i * kWarp, pieces - 1));
-      char* const* const at = pointers + row * kPointers;
-      body(i, RowAddresses{at[0], at[1], Mover::kHasOther ? at[2] : nullptr},
-           static_cast<int>(piece));
+  int64_t row = span.row * tiling.tile_rows;
+  auto left = static_cast<int>(lesser<int64_t>(tiling.rows - row, tiling.tile_rows));
+  const auto hint = locator.narrow(row, row + left - 1);
+  while (left > 0) {
+    RowAddresses own = locator.locate(row + lesser(lane(), left - 1), hint);
+    if (span.first > 0) own.advance(tiling.layout.piece * span.first);
+    const int run = tiling.layout.rows_join
+                        ? vendor::shuffle(static_cast<int>(lesser<int64_t>(own.run, left)), 0)
+                        : 1;
+    int moved = lesser(left, kWarp);
+    if (tiling.layout.pieces_join && (run >= moved || run * span.count >= 4 * kWarp)) {
+      moved = run;
+      move_span(mover, shuffle_row<Mover>(own, 0), moved * span.count);
+    } else {
+      move_rows(mover, tiling, own, moved * span.count);
     }
-  };
-#pragma unroll 1
-  for (int first = lane(); first < pieces; first += Mover::kInFlight * kWarp) {
-    typename Mover::Piece loaded[Mover::kInFlight];
-    for_batch(first, [&](int i, const RowAddresses& row, int piece) {
-      loaded[i] = mover.load(row, piece, tiling.steps);
-    });
-    for_batch(first, [&](int i, const RowAddresses& row, int piece) {
-      if (first + i * kWarp < pieces) mover.store(row, piece, tiling.steps, loaded[i]);
-    });
+    row += moved;
+    left -= moved;
   }
-  vendor::sync_wave();
 }
 
-#ifndef TUNE_BLOCKS
-#define TUNE_BLOCKS 6
-#endif
-
-// The tasks after the tiles check the indices.
+// The first tasks check the indices.
 template <class Locator, class Mover>
 __global__ SEAMOPS_LAUNCH_BOUNDS(kTaskThreads, TUNE_BLOCKS) void gather_rows(
     const SEAMOPS_GRID_CONSTANT Locator locator, const SEAMOPS_GRID_CONSTANT Mover mover,
-    const SEAMOPS_GRID_CONSTANT GatherTiling tiling, int64_t tasks, FaultSink faults) {
+    const SEAMOPS_GRID_CONSTANT GatherTiling tiling, int64_t checks, FaultSink faults) {
   await_predecessor();
-  for_each_task(tasks, [&](int64_t task) {
-    if (task < tiling.tiles) return gather_tile(locator, mover, tiling, task);
-    const int64_t first = (task - tiling.tiles) * GatherTiling::kChecks;
-    const int64_t end = lesser(first + GatherTiling::kChecks, locator.check_count());
+  with_own_task(checks + tiling.tiles, [&](int64_t task) {
+    if (task >= checks) return gather_tile(locator, mover, tiling, task - checks);
+    const int64_t end = lesser((task + 1) * GatherTiling::kChecks, locator.check_count());
 #pragma unroll 1
-    for (int64_t i = first + lane(); i < end; i += kWarp) {
+    for (int64_t i = task * GatherTiling::kChecks + lane(); i < end; i += kWarp) {
       if (const Fault fault = locator.find_fault(i)) record(faults, fault);
     }
   });
@@ -119,24 +157,22 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(kTaskThreads, TUNE_BLOCKS) void gather_rows(
 
 template <class Locator, class Mover>
 void launch_gather(const Locator& locator, const Mover& mover, int64_t rows, int64_t row_pieces,
-                   PieceSteps steps, const runtime::Stream& stream, FaultSink faults) {
-  // Two batches, or less where that is needed to give every SM some tiles.
+                   const GatherLayout& layout, const runtime::Stream& stream, FaultSink faults) {
+  // Less where that is needed to give every SM some tiles.
+  const int64_t most_pieces = tune("TILE", 8192) / greater(Mover::kBytes, 4);
   const int64_t spread =
       rows * row_pieces / (int64_t{16} * runtime::device(stream.device).multiprocessors);
-  const int64_t tile_pieces = lesser<int64_t>(round_up<int64_t>(spread + 1, kWarp),
-                                              tune("BATCHES", 2) * Mover::kInFlight * kWarp);
+  const int64_t tile_pieces = lesser(round_up<int64_t>(spread + 1, kWarp), most_pieces);
   const auto span_pieces = static_cast<int>(greater<int64_t>(lesser(row_pieces, tile_pieces), 1));
-  int tile_rows = lesser<int>(tile_pieces / span_pieces, tune("ROWS", GatherTiling::kMostRows));
+  auto tile_rows = static_cast<int>(tile_pieces / span_pieces);
   if (tile_rows > 8) tile_rows = tile_rows / 8 * 8;  // tiles then seldom share a sector
 
   const Spans spans(row_pieces, span_pieces);
   const int64_t tiles = row_pieces > 0 ? spans.tasks(ceil_div<int64_t>(rows, tile_rows)) : 0;
-  const int64_t tasks = tiles + ceil_div<int64_t>(locator.check_count(), GatherTiling::kChecks);
-  Grid grid = grid_for_tasks(tasks, stream);
-  grid.shared_bytes =
-      sizeof(char*) * (Mover::kHasOther ? 3 : 2) * tile_rows * (grid.threads / kWarp);
-  launch(gather_rows<Locator, Mover>, grid, stream, locator, mover,
-         GatherTiling{rows, tile_rows, spans, Divisor(span_pieces), tiles, steps}, tasks, faults);
+  const int64_t checks = ceil_div<int64_t>(locator.check_count(), GatherTiling::kChecks);
+  launch(gather_rows<Locator, Mover>, grid_for_tasks(checks + tiles, stream), stream, locator,
+         mover, GatherTiling{rows, tile_rows, spans, Divisor(span_pieces), tiles, layout}, checks,
+         faults);
 }
 
 }  // namespace seamops::gpu

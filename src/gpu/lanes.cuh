@@ -24,6 +24,11 @@ SEAMOPS_DEVICE int take_first(uint32_t& lanes) {
   return first;
 }
 
+template <class T>
+SEAMOPS_DEVICE T* shuffle_address(T* address, int from) {
+  return bit_cast<T*>(vendor::shuffle(bit_cast<unsigned long long>(address), from));
+}
+
 // The larger magnitude, or a positive NaN if either is NaN.
 SEAMOPS_DEVICE float larger_magnitude(float a, float b) {
 #if SEAMOPS_SM >= 80

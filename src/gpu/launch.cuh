@@ -41,6 +41,7 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
+  int64_t layers = 1;  // of `blocks` each, along y
 };
 
 template <class... Parameters>
@@ -56,7 +57,7 @@ void launch(void (*kernel)(Parameters...), const Grid& grid, const runtime::Stre
                        static_cast<int>(runtime::device(stream.device).max_shared_bytes)),
                    "reserving shared memory");
   }
-  const vendor::LaunchConfig config{static_cast<unsigned>(grid.blocks),
+  const vendor::LaunchConfig config{dim3(grid.blocks, grid.layers),
                                     static_cast<unsigned>(grid.threads), grid.shared_bytes,
                                     static_cast<vendor::Stream>(stream.handle),
                                     running_architecture(runtime::device(stream.device)) >= 90};

@@ -29,6 +29,14 @@ SEAMOPS_DEVICE void prefetch([[maybe_unused]] const char* global) {
 #endif
 }
 
+// The same for a span, whose address and size are multiples of 16, in one instruction or not at
+// all.
+SEAMOPS_DEVICE void prefetch([[maybe_unused]] const char* global, [[maybe_unused]] uint32_t bytes) {
+#if SEAMOPS_SM >= 90
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
+#endif
+}
+
 // After this, the thread may read what it has itself asked for.
 SEAMOPS_DEVICE void await_copies() {
 #if SEAMOPS_SM >= 80

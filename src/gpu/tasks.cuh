@@ -16,15 +16,19 @@ inline constexpr int kTaskThreads = kTaskWarps * kWarp;
 inline Grid grid_for_tasks(int64_t tasks, const runtime::Stream& stream) {
   const int64_t on_each = tasks / runtime::device(stream.device).multiprocessors;
   const int64_t warps = lesser<int64_t>(greater<int64_t>(on_each, 1), tune("WARPS", kTaskWarps));
-  return {lesser(ceil_div(tasks, warps), kMaxBlocks), static_cast<int>(warps) * kWarp};
+  const int64_t blocks = ceil_div(tasks, warps);
+  const int64_t layers = greater<int64_t>(ceil_div(blocks, kMaxBlocks), 1);
+  return {.blocks = ceil_div(blocks, layers),
+          .threads = static_cast<int>(warps) * kWarp,
+          .layers = layers};
 }
 
+// With no loop over tasks, a kernel needs fewer registers.
 template <class Body>
-SEAMOPS_DEVICE void for_each_task(int64_t tasks, Body body) {
-  const uint32_t warps = blockDim.x / kWarp;
-#pragma unroll 1
-  for (int64_t task = blockIdx.x * warps + warp(); task < tasks; task += gridDim.x * warps)
-    body(task);
+SEAMOPS_DEVICE void with_own_task(int64_t tasks, Body body) {
+  const int64_t task =
+      (int64_t{blockIdx.y} * gridDim.x + blockIdx.x) * (blockDim.x / kWarp) + warp();
+  if (task < tasks) body(task);
 }
 
 // For kernels with one item a thread and little to do for it.
@@ -63,6 +67,13 @@ class Spans {
     const int64_t longest = lesser<int64_t>(greater<int64_t>(rows * steps / wanted, 1), most_steps);
     return {pieces,
             step * tune("STEPS", static_cast<int>(ceil_div(steps, ceil_div(steps, longest))))};
+  }
+
+  // At most so many rows have tasks on the card at once.
+  int rows_in_flight(const runtime::Stream& stream) const {
+    constexpr int64_t kWarpsOnSm = 64;
+    return static_cast<int>(
+        ceil_div(kWarpsOnSm * runtime::device(stream.device).multiprocessors, per_row_.value()));
   }
 
   SEAMOPS_INLINE int64_t tasks(int64_t rows) const { return rows * per_row_.value(); }

@@ -36,7 +36,7 @@ using Status = SEAMOPS_VENDOR(Error_t);
 using Stream = SEAMOPS_VENDOR(Stream_t);
 
 struct LaunchConfig {
-  unsigned blocks;
+  dim3 blocks;
   unsigned threads;
   size_t shared_bytes;
   Stream stream;
@@ -59,7 +59,7 @@ inline Status allocate_mapped(void** memory, size_t bytes) {
 inline Status free_mapped(void* memory) { return hipHostFree(memory); }
 
 inline Status launch(const void* kernel, const LaunchConfig& config, void** arguments) {
-  return hipLaunchKernel(kernel, dim3(config.blocks), dim3(config.threads), arguments,
+  return hipLaunchKernel(kernel, config.blocks, dim3(config.threads), arguments,
                          config.shared_bytes, config.stream);
 }
 
@@ -109,7 +109,7 @@ inline Status launch(const void* kernel, const LaunchConfig& config, void** argu
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t native{dim3(config.blocks),
+  const cudaLaunchConfig_t native{config.blocks,
                                   dim3(config.threads),
                                   config.shared_bytes,
                                   config.stream,

@@ -39,7 +39,7 @@ REFUSALS = [
     ({"qkv": (ones(6, 4, 32),) * 3}, "qkv_k has shape [6, 4, 32], expected [6, 2, 32]"),
     ({"cos_sin": ones(10, 34)}, "cos_sin has shape [10, 34], expected [P, R]"),
     ({"cos_sin": ones(10, 7)}, "cos_sin has shape [10, 7], expected [P, R]"),
-    ({"cos_sin": ones(10, 32, dtype=torch.cfloat)}, "cos_sin has dtype ComplexFloat, expected"),
+    ({"cos_sin": ones(10, 32, dtype=torch.cfloat)}, "cos_sin has dtype complex64, expected"),
     ({"k_cache": None}, "k_cache is missing, expected a tensor"),
     ({"k_cache": ones(*PAGES)}, "k_cache has dtype float32, expected bfloat16, "),
     ({"k_cache": ones(5, 4, 2, 514)}, "k_cache has heads of width 514, expected an even width up"),

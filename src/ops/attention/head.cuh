@@ -152,6 +152,10 @@ class HeadTransform {
   // Returns the factor that the head is still to be multiplied by.
   SEAMOPS_DEVICE float apply(Floats<> (&x)[2]) const {
     float factor = norm_before_ ? inverse_rms(x) : 1;
+    if (__builtin_expect(factor == 0, 0)) {  // from an Inf, with which it does not commute
+      x[0] *= 0;
+      x[1] *= 0;
+    }
     for_each_pair([&](int /*pair*/, auto first, auto second) {
       const float from_first = first(x) * second(partners_);
       first(x) = fmaf(first(x), first(own_), second(x) * first(partners_));

@@ -25,7 +25,7 @@ SEAMOPS_DEVICE void prefetch_indices(const Tokens& tokens, uint32_t t) {
 template <class T, int kLanes>
 __global__ SEAMOPS_LAUNCH_BOUNDS(kThreads, kResidentBlocks) void streaming_prologue(
     const SEAMOPS_GRID_CONSTANT Plan plan, const SEAMOPS_GRID_CONSTANT Tiling tiling,
-    FaultSink faults) {
+    FaultSink faults, int tune) {
   if (blockIdx.x >= tiling.blocks()) {
     gpu::await_predecessor();
     return record_faults(plan.tokens, faults, blockIdx.x - tiling.blocks(),
@@ -37,7 +37,7 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(kThreads, kResidentBlocks) void streaming_prolo
   constexpr int kChunkBytes = sizeof(gpu::Packed<T>);
   char* const own = gpu::shared_memory() + threadIdx.x * kChunkBytes;
   const Stage<T> stage{{own, own + kThreads * kChunkBytes}, 2 * kThreads * kChunkBytes};
-  if (run.length == 1) prefetch_indices(plan.tokens, run.token);
+  if (tune && run.length <= 2) prefetch_indices(plan.tokens, run.token);
   gpu::await_predecessor();
 
   // In the order that overlaps the loads most: only the angles have to wait for another.
@@ -76,7 +76,7 @@ bool try_launch_streaming(const Plan& plan, const runtime::Stream& stream, Fault
                        kThreads, static_cast<size_t>(kThreads * lane_bytes * tiling.longest_run())};
   if (grid.blocks > gpu::kMaxBlocks) return false;
   with_activation_type(plan.input_type(), [&]<class T>(T) {
-    gpu::launch(kernel_for<T>(lanes), grid, stream, plan, tiling, faults);
+    gpu::launch(kernel_for<T>(lanes), grid, stream, plan, tiling, faults, gpu::tune("PF", 1));
   });
   return true;
 }

@@ -5,39 +5,74 @@
 namespace seamops::jagged {
 namespace {
 
+using gpu::kWarp;
+
+template <bool kHasOther>
+struct Locator : Conversion {
+  // The innermost sequences that hold these rows of the values, by a search with 32 probes a step.
+  SEAMOPS_DEVICE Sequences narrow(int64_t first_row, int64_t last_row) const {
+    if (to_dense) return {};
+    const View<1> offsets = innermost().offsets;
+    const auto sequences = static_cast<uint32_t>(innermost().sequences);
+    uint32_t first = 0;
+    const auto starts_by = [&](int64_t row, uint32_t step) {
+      const uint32_t probe = first + (gpu::lane() + 1) * step;
+      return __popc(vendor::ballot(probe < sequences && offsets.index_at(probe) <= row));
+    };
+    for (uint32_t step = sequences; step > 1;) {
+      step = ceil_div<uint32_t>(step, kWarp + 1);
+      first += starts_by(first_row, step) * step;
+    }
+    const int more = starts_by(last_row, 1);
+    return {static_cast<int32_t>(first),
+            more < kWarp ? more + 1 : static_cast<int32_t>(sequences - first)};
+  }
+
+  SEAMOPS_DEVICE RowAddresses locate(int64_t row, Sequences among) const {
+    return Conversion::locate<kHasOther>(row, among);
+  }
+};
+
 template <class T, int kCount>
 struct FusedMover {
+  static constexpr int kBytes = kCount * sizeof(T);
+  static constexpr bool kHasOther = true;
   struct Piece {
     gpu::Packed<T, kCount> value;
     gpu::Packed<T, kCount> other;
   };
-  static constexpr int kInFlight = sizeof(Piece) == 32 ? 4 : 8;
-  static constexpr bool kHasOther = true;
 
   Padding padding;
   bool multiplies;
 
-  SEAMOPS_DEVICE Piece load(const RowAddresses& row, int piece,
-                            const gpu::PieceSteps& steps) const {
-    Piece loaded{gpu::load<T, kCount>(padding.bytes), {}};
-    if (row.from != nullptr)
-      loaded.value = gpu::load_once<T, kCount>(row.from + piece * steps.from);
-    if (row.other != nullptr)
-      loaded.other = gpu::load_once<T, kCount>(row.other + piece * steps.other);
-    return loaded;
+  SEAMOPS_DEVICE Piece blank() const { return {gpu::load<T, kCount>(padding.bytes), {}}; }
+
+  SEAMOPS_DEVICE void load(const RowAddresses& at, Strides offset, Piece& piece) const {
+    if (at.from != nullptr) piece.value = gpu::load<T, kCount>(at.from + offset.from);
+    if (at.other != nullptr) piece.other = gpu::load<T, kCount>(at.other + offset.other);
   }
 
-  SEAMOPS_DEVICE void store(const RowAddresses& row, int piece, const gpu::PieceSteps& steps,
-                            const Piece& loaded) const {
-    gpu::Floats<kCount> values = gpu::unpack(loaded.value);
-    const gpu::Floats<kCount> others = gpu::unpack(loaded.other);
+  SEAMOPS_DEVICE void store(const RowAddresses& at, Strides offset, const Piece& piece) const {
+    gpu::Floats<kCount> values = gpu::unpack(piece.value);
+    const gpu::Floats<kCount> others = gpu::unpack(piece.other);
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       values[i] = multiplies ? values[i] * others[i] : values[i] + others[i];
-    gpu::store(row.to + piece * steps.to,
-               row.other != nullptr ? gpu::pack<T>(values) : loaded.value);
+    gpu::store(at.to + offset.to, at.other != nullptr ? gpu::pack<T>(values) : piece.value);
   }
 };
+
+template <class Mover>
+void launch(const Conversion& conversion, const Mover& mover, const runtime::Stream& stream,
+            FaultSink faults) {
+  const int elements = Mover::kBytes / size_of(conversion.values.dtype);
+  const int64_t pieces = conversion.width / elements;
+  const Strides contiguous{Mover::kBytes, Mover::kBytes, Mover::kHasOther ? Mover::kBytes : 0};
+  const Strides piece = pieces == 1 ? contiguous : conversion.element_strides() * elements;
+  const GatherLayout layout{piece, piece == contiguous, conversion.row_strides() == piece * pieces};
+  gpu::launch_gather(Locator<Mover::kHasOther>{conversion}, mover, conversion.out_rows, pieces,
+                     layout, stream, faults);
+}
 
 }  // namespace
 
@@ -46,23 +81,19 @@ void launch_conversion(const Conversion& conversion, const runtime::Stream& stre
   const DType dtype = conversion.values.dtype;
   const int widest = gpu::widest_piece(dtype, conversion.width, conversion.dense, conversion.values,
                                        conversion.other);
-  const auto launch = [&](const auto& mover, int elements) {
-    const gpu::PieceSteps steps{elements * conversion.from().element_stride(),
-                                elements * conversion.to().element_stride(),
-                                elements * conversion.other.element_stride()};
-    gpu::launch_gather(conversion, mover, conversion.out_rows, conversion.width / elements, steps,
-                       stream, faults);
-  };
   if (!conversion.other) {
     return gpu::with_piece_bytes(widest * size_of(dtype), [&]<int kBytes>() {
-      launch(gpu::CopyMover<kBytes>{conversion.padding}, widest);
+      launch(conversion, gpu::CopyMover<kBytes>{conversion.padding}, stream, faults);
     });
   }
   gpu::with_float_piece(dtype, widest, [&]<class T, int kCount>() {
     // Widths that are only even are common enough for a kernel of their own.
-    if (kCount == 1 && widest > 1)
-      return launch(FusedMover<T, 2>{conversion.padding, conversion.multiplies}, 2);
-    launch(FusedMover<T, kCount>{conversion.padding, conversion.multiplies}, kCount);
+    if (kCount == 1 && widest > 1) {
+      return launch(conversion, FusedMover<T, 2>{conversion.padding, conversion.multiplies}, stream,
+                    faults);
+    }
+    launch(conversion, FusedMover<T, kCount>{conversion.padding, conversion.multiplies}, stream,
+           faults);
   });
 }
 

@@ -18,6 +18,12 @@ inline constexpr int kMaxLevels = 5;
 // Each level has these, in this order.
 enum OffsetRule : int32_t { kOffsetTooSmall, kOffsetPastNextLevel, kRulesPerLevel };
 
+// Some consecutive sequences of a level.
+struct Sequences {
+  int32_t first;
+  int32_t count;
+};
+
 struct Level {
   View<1> offsets;
   int32_t sequences = 0;
@@ -25,13 +31,12 @@ struct Level {
   int64_t length = 0;        // of this level's dense axis
   WideDivisor rows_in_step;  // the dense rows under one step along that axis
 
-  // The last sequence that starts at or before `child`, or else the first.
-  template <class Index>
-  SEAMOPS_INLINE int32_t find(int64_t child) const {
-    int32_t sequence = 0;
-    for (int32_t span = sequences; span > 1; span -= span >> 1) {
+  // The last of `among` that starts at or before `child`, or else the first.
+  SEAMOPS_INLINE int32_t find(int64_t child, Sequences among) const {
+    int32_t sequence = among.first;
+    for (int32_t span = among.count; span > 1; span -= span >> 1) {
       const int32_t middle = sequence + (span >> 1);
-      sequence = element_at<Index>(offsets.at(middle)) <= child ? middle : sequence;
+      sequence = offsets.index_at(middle) <= child ? middle : sequence;
     }
     return sequence;
   }
@@ -58,15 +63,30 @@ struct Conversion {
   SEAMOPS_INLINE const Rows& from() const { return to_dense ? values : dense; }
   SEAMOPS_INLINE const Rows& to() const { return to_dense ? dense : values; }
 
-  SEAMOPS_INLINE RowAddresses locate(int64_t row) const {
-    const Match match = to_dense ? walk_down(row) : walk_up(row);
-    char* const in_dense = dense.data + match.dense_offset;
-    char* const in_values = values.at(match.value_row);
-    char* const in_other =
-        other_is_dense ? other.data + match.other_offset : other.at(match.value_row);
-    const bool other_is_read = other && (match.found || other_is_dense == to_dense);
-    return {match.found ? (to_dense ? in_values : in_dense) : nullptr,
-            to_dense ? in_dense : in_values, other_is_read ? in_other : nullptr, match.run};
+  SEAMOPS_INLINE const Level& innermost() const { return level[levels - 1]; }
+
+  Strides element_strides() const {
+    return {from().element_stride(), to().element_stride(), other.element_stride()};
+  }
+
+  // From each row of a run to the next.
+  Strides row_strides() const {
+    const auto stride = [&](const Rows& rows, bool is_dense) {
+      return rows.stride[is_dense ? levels : 0];
+    };
+    return {stride(from(), !to_dense), stride(to(), to_dense), stride(other, other_is_dense)};
+  }
+
+  // `among` are innermost sequences that include the row's, if it is a row of the values.
+  template <bool kMayHaveOther = true>
+  SEAMOPS_INLINE RowAddresses locate(int64_t row, Sequences among) const {
+    // A constant count of levels makes the usual case several times shorter.
+    if (to_dense) {
+      return addresses<kMayHaveOther, true>(levels == 1 ? walk_down(row, 1)
+                                                        : walk_down(row, levels));
+    }
+    return addresses<kMayHaveOther, false>(levels == 1 ? walk_up(row, among, 1)
+                                                       : walk_up(row, among, levels));
   }
 
   SEAMOPS_INLINE int64_t check_count() const { return offset_count; }
@@ -92,18 +112,31 @@ struct Conversion {
     int64_t run = 1;
   };
 
+  template <bool kMayHaveOther, bool kToDense>
+  SEAMOPS_INLINE RowAddresses addresses(const Match& match) const {
+    char* const in_dense = dense.data + match.dense_offset;
+    char* const in_values = values.at(match.value_row);
+    char* const in_other =
+        other_is_dense ? other.data + match.other_offset : other.at(match.value_row);
+    const bool other_is_read =
+        kMayHaveOther && other && (match.found || other_is_dense == kToDense);
+    return {match.found ? (kToDense ? in_values : in_dense) : nullptr,
+            kToDense ? in_dense : in_values, other_is_read ? in_other : nullptr, match.run};
+  }
+
   SEAMOPS_INLINE void step(Match& match, int axis, int64_t index) const {
     match.dense_offset += index * dense.stride[axis];
     match.other_offset += index * other.stride[axis];
   }
 
-  SEAMOPS_INLINE Match walk_down(int64_t dense_row) const {
+  SEAMOPS_INLINE Match walk_down(int64_t dense_row, int depth) const {
     Match match;
     WideDivisor::Result place = rows_in_batch.divide(dense_row);
     int64_t child = place.quotient;
     step(match, 0, child);
-    for (int l = 0; l < levels; ++l) {
-      place = level[l].rows_in_step.divide(place.remainder);
+    for (int l = 0; l < depth; ++l) {
+      place = l + 1 < depth ? level[l].rows_in_step.divide(place.remainder)
+                            : WideDivisor::Result{place.remainder, 0};
       const int64_t index = place.quotient;
       step(match, l + 1, index);
       match.run = level[l].length - index;
@@ -118,19 +151,18 @@ struct Conversion {
     return match;
   }
 
-  SEAMOPS_INLINE Match walk_up(int64_t value_row) const {
+  SEAMOPS_INLINE Match walk_up(int64_t value_row, Sequences among, int depth) const {
     Match match{.found = false, .value_row = value_row, .run = out_rows - value_row};
     int64_t child = value_row;
-    for (int l = levels - 1; l >= 0; --l) {
+    for (int l = depth - 1; l >= 0; --l) {
       const Level& at = level[l];
       if (at.sequences == 0) return match;
-      const int32_t sequence =
-          at.offsets.dtype == DType::int32 ? at.find<int32_t>(child) : at.find<int64_t>(child);
+      const int32_t sequence = at.find(child, l == depth - 1 ? among : Sequences{0, at.sequences});
       const int64_t start = at.offsets.index_at(sequence);
       const int64_t end = at.offsets.index_at(sequence + 1);
       const bool in_sequence = start >= 0 && start <= child && child < end;
       const bool kept = in_sequence && child - start < at.length;
-      if (l == levels - 1 && child < end) {
+      if (l == depth - 1 && child < end) {
         match.run = kept ? lesser(end - start, at.length) - (child - start)
                          : (in_sequence ? end : start) - child;
       }

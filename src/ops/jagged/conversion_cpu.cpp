@@ -9,12 +9,6 @@ namespace {
 
 using namespace cpu;
 
-struct Strides {
-  int64_t from;
-  int64_t to;
-  int64_t other;
-};
-
 void fuse_row(const Conversion& conversion, Row from, Row to, Row other, int64_t count) {
   constexpr int64_t kTile = 1024;
   alignas(64) float values[kTile];
@@ -58,35 +52,24 @@ template <>
 void convert_on_cpu<kIsa>(const Conversion& conversion) {
   const int64_t width = conversion.width;
   if (width == 0) return;
-  const auto row_stride = [&](const Rows& rows, bool dense) {
-    return rows.stride[dense ? conversion.levels : 0];
-  };
-  const Strides rows{row_stride(conversion.from(), !conversion.to_dense),
-                     row_stride(conversion.to(), conversion.to_dense),
-                     row_stride(conversion.other, conversion.other_is_dense)};
-  const Strides elements{conversion.from().element_stride(), conversion.to().element_stride(),
-                         conversion.other.element_stride()};
-  const bool joined =
-      width == 1 || (rows.from == width * elements.from && rows.to == width * elements.to &&
-                     rows.other == width * elements.other);
+  const Strides rows = conversion.row_strides();
+  const Strides elements = conversion.element_strides();
+  const bool joined = width == 1 || rows == elements * width;
 
-  parallel_for(conversion.out_rows, 2 * width * size_of(conversion.values.dtype),
-               [&](int64_t row, int64_t end) {
-                 while (row < end) {
-                   RowAddresses at = conversion.locate(row);
-                   const int64_t run = lesser(at.run, end - row);
-                   row += run;
-                   if (joined) {
-                     move_row(conversion, at, width == 1 ? rows : elements, run * width);
-                     continue;
-                   }
-                   for (int64_t i = 0; i < run; ++i, at.to += rows.to) {
-                     move_row(conversion, at, elements, width);
-                     if (at.from != nullptr) at.from += rows.from;
-                     if (at.other != nullptr) at.other += rows.other;
-                   }
-                 }
-               });
+  const auto convert = [&](int64_t row, int64_t end) {
+    while (row < end) {
+      RowAddresses at = conversion.locate(row, {0, conversion.innermost().sequences});
+      const int64_t run = lesser(at.run, end - row);
+      row += run;
+      if (joined) {
+        move_row(conversion, at, width == 1 ? rows : elements, run * width);
+      } else {
+        for (int64_t i = 0; i < run; ++i, at.advance(rows))
+          move_row(conversion, at, elements, width);
+      }
+    }
+  };
+  parallel_for(conversion.out_rows, 2 * width * size_of(conversion.values.dtype), convert);
 }
 
 }  // namespace seamops::jagged

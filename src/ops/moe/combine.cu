@@ -6,36 +6,44 @@ namespace seamops::moe {
 namespace {
 
 #ifndef TUNE_BLOCKS
-#define TUNE_BLOCKS 6
+#define TUNE_BLOCKS 8
 #endif
 
 template <class T, int kCount, int kPieces>
 __global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads, TUNE_BLOCKS) void combine_rows(
     const SEAMOPS_GRID_CONSTANT CombinePlan plan, gpu::Spans spans,
-    const SEAMOPS_GRID_CONSTANT FaultSink faults) {
+    const SEAMOPS_GRID_CONSTANT FaultSink faults, int ahead, int bulk) {
   using Step = Sums<T, kCount, kPieces>;
-  gpu::for_each_task(spans.tasks(plan.table.tokens), [&](int64_t task) {
+  gpu::with_own_task(spans.tasks(plan.table.tokens), [&](int64_t task) {
     const gpu::Span span = spans[task];
     TokenEntries entries(plan.table, span.row);
-    Terms terms{};
-    gpu::await_predecessor();
-    int done = 0;
-    do {
-      Step sums(span, done);
-      const auto residual =
-          sums.load(plan.residual.at(span.row), plan.residual, static_cast<bool>(plan.residual));
-      int round = 0;
+    const auto read_terms = [&](int round, bool reports) {
+      const Entries read = entries.read(round, reports && span.first == 0 ? &faults : nullptr);
+      return Terms{read.lanes, plan.rows.at(read.row), read.score};
+    };
+    const auto write_steps = [&](auto add_terms) {
+      int done = 0;
       do {
-        if (done == 0 || entries.rounds() > 1) {
-          const Entries read = entries.read(round, span.first + done == 0 ? &faults : nullptr);
-          terms = {read.lanes, plan.rows.at(read.row), read.score};
-        }
-        sums.add(terms, plan.rows);
-      } while (++round < entries.rounds());
-      sums *= plan.scale;
-      if (plan.residual) sums.add(residual, 1);
-      sums.store(plan.out, span.row);
-    } while ((done += Step::kStep) < span.count);
+        Step sums(span, done);
+        add_terms(sums, done == 0);
+        sums *= plan.scale;
+        if (plan.residual) sums.add(sums.load(plan.residual.at(span.row), plan.residual, true), 1);
+        sums.store(plan.out, span.row);
+      } while ((done += Step::kStep) < span.count);
+    };
+
+    gpu::await_predecessor();
+    if (ahead && span.first == 0) entries.prefetch_later_token(ahead);
+    const Terms terms = read_terms(0, true);
+    if (kCount > 1 && bulk && span.count > 0 && (terms.lanes >> gpu::lane() & 1) != 0) {
+      gpu::prefetch(terms.row + span.first * 16, span.count * 16);
+    }
+    if (entries.rounds() <= 1)
+      return write_steps([&](Step& sums, bool /*first*/) { sums.add(terms, plan.rows); });
+    write_steps([&](Step& sums, bool first) {
+      for (int round = 0; round < entries.rounds(); ++round)
+        sums.template add<2>(read_terms(round, first), plan.rows);
+    });
   });
 }
 
@@ -46,7 +54,8 @@ void launch(const CombinePlan& plan, const runtime::Stream& stream, FaultSink fa
   const auto spans = gpu::Spans::sharing(plan.table.tokens, plan.width / kCount, kPieces * kWarp,
                                          most_steps, stream);
   const gpu::Grid grid = gpu::grid_for_tasks(spans.tasks(plan.table.tokens), stream);
-  gpu::launch(combine_rows<T, kCount, kPieces>, grid, stream, plan, spans, faults);
+  gpu::launch(combine_rows<T, kCount, kPieces>, grid, stream, plan, spans, faults,
+              gpu::tune("AHEAD", 1) ? spans.rows_in_flight(stream) : 0, gpu::tune("BULK", 0));
 }
 
 }  // namespace

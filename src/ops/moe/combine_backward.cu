@@ -30,7 +30,7 @@ SEAMOPS_DEVICE float walk_row(const CombineBackwardPlan& plan, int64_t t, int64_
 #pragma unroll
     for (int p = 0; p < kUnroll; ++p, grad += step(plan.grad), values += step(plan.rows)) {
       if (p * kWarp < left) grads[p] = gpu::load<T, kCount>(grad);
-      if (p * kWarp < left && plan.grad_scores) pieces[p] = gpu::load_once<T, kCount>(values);
+      if (p * kWarp < left && plan.grad_scores) pieces[p] = gpu::load<T, kCount>(values);
     }
 #pragma unroll
     for (int p = 0; p < kUnroll; ++p, out += step(plan.grad_rows)) {
@@ -57,7 +57,7 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads, 6) void entry_gradients(
   const Table& table = plan.table;
   const auto count = static_cast<int>(sharers.value());
   gpu::await_predecessor();
-  gpu::for_each_task(table.tokens * count, [&](int64_t task) {
+  gpu::with_own_task(table.tokens * count, [&](int64_t task) {
     const int64_t t = sharers.divide(task).quotient;
     const auto sharer = static_cast<int>(task - t * count);
     const auto set_score = [&](int32_t j, float value) {
@@ -91,7 +91,7 @@ __global__ __launch_bounds__(gpu::kTaskThreads) void row_gradients(
   using Step = Sums<T, kCount, 2>;
   const int64_t groups = ceil_div<int64_t>(plan.table.row_count, kWarp);
   gpu::await_predecessor();
-  gpu::for_each_task(spans.tasks(groups), [&](int64_t task) {
+  gpu::with_own_task(spans.tasks(groups), [&](int64_t task) {
     const gpu::Span span = spans[task];
     const int64_t own_row = gpu::lane() * groups + span.row;
     const int32_t own_count = own_row < plan.table.row_count ? inverse.counts[own_row] : 1;

@@ -13,7 +13,7 @@ struct AnyDispatch {
   using Args = OwnArgs;
   static constexpr const Signature& kSignature = kOwnSignature;
 
-  // In the order of DispatchFaultRule.
+  // By Side, then by LinkRule.
   static constexpr FaultRule kFaultRules[] = {
       {&kSignature, offsetof(Args, routing_token_table), "a row of routing_source, below "},
       {&kSignature, offsetof(Args, routing_token_table), "a row whose routing_source is "},
@@ -32,25 +32,22 @@ struct AnyDispatch {
     x.expect_shape({token_table.size(0), x.size(1)}, " for the tokens of routing_token_table");
     out.expect_shape({source.size(0), x.size(1)});
     expect_disjoint({&out, &scales}, {&x, &token_table, &source});
-    return {.tokens = x.size(0),
-            .top_k = token_table.size(1),
-            .rows = source.size(0),
-            .width = x.size(1),
-            .choices_per_token = WideDivisor(token_table.size(1)),
-            .x = x.view<2>(),
-            .token_table = token_table.view<2>(),
-            .source = source.view<1>(),
-            .out = out.view<2>(),
-            .scales = scales.view<2>()};
+    return {
+        .tokens = x.size(0),
+        .top_k = token_table.size(1),
+        .width = x.size(1),
+        .links = {{token_table.view<2>(), WideDivisor(token_table.size(1)), token_table.numel()},
+                  {source.view<2>(), WideDivisor(1), source.numel()}},
+        .x = x.view<2>(),
+        .out = out.view<2>(),
+        .scales = scales.view<2>()};
   }
 
   static void run_on_cpu(const DispatchPlan& plan, void* /*workspace*/) {
-    raise_first_fault(kFaultRules, plan.tokens * plan.top_k, [&](int64_t choice) {
-      const auto [t, k] = plan.choices_per_token.divide(choice);
-      return plan.row_of(t, k).fault;
-    });
-    raise_first_fault(kFaultRules, plan.rows,
-                      [&](int64_t row) { return plan.choice_of(row).fault; });
+    for (const Side side : {kChoices, kRows}) {
+      raise_first_fault(kFaultRules, plan.links[side].count,
+                        [&](int64_t entry) { return plan.follow(side, entry).fault; });
+    }
     cpu::with_active_isa([&](auto isa) { dispatch_on_cpu<isa>(plan); });
   }
 
@@ -82,7 +79,7 @@ struct DispatchFp8 : AnyDispatch<dispatch_fp8::Args, dispatch_fp8::kSignature> {
                         " by scale_dtype");
 
     DispatchPlan plan = plan_for(args, x, out, scales);
-    scales.expect_shape({plan.rows, ceil_div(plan.width, block)});
+    scales.expect_shape({plan.rows(), ceil_div(plan.width, block)});
     plan.block = block;
     plan.format = byte_format(out.dtype());
     return plan;

@@ -13,14 +13,24 @@
 
 namespace seamops::moe {
 
-enum DispatchFaultRule : int32_t {
-  kRowPastEnd,
-  kRowNamesAnother,
-  kChoicePastEnd,
-  kChoiceNamesAnother
+// One of the routing's tables, each of whose entries names one of the other's.
+struct Links {
+  View<2> table;
+  WideDivisor width;
+  int64_t count = 0;
+
+  SEAMOPS_INLINE int64_t operator[](int64_t entry) const {
+    const auto [row, column] = width.divide(entry);
+    return table.index_at(row, column);
+  }
 };
 
-// The outcome of following one table's entry. A faulty entry counts as skipped.
+enum Side : int32_t { kChoices, kRows };
+
+// Each side has these, in this order.
+enum LinkRule : int32_t { kLinkPastEnd, kLinkNotReturned, kRulesPerSide };
+
+// Where an entry leads. A faulty one counts as skipped.
 struct Link {
   int64_t target = -1;
   Fault fault;
@@ -29,33 +39,24 @@ struct Link {
 struct DispatchPlan {
   int64_t tokens = 0;
   int64_t top_k = 0;
-  int64_t rows = 0;
   int64_t width = 0;
   int64_t block = 0;  // 0 for a plain copy
-  WideDivisor choices_per_token;
   ByteFormat format = byte_format(DType::e4m3fn);
+  Links links[2];  // token_table and source
   View<2> x;
-  View<2> token_table;
-  View<1> source;
   View<2> out;
   View<2> scales;
 
-  SEAMOPS_INLINE Link row_of(int64_t t, int64_t k) const {
-    const int64_t choice = t * top_k + k;
-    const int64_t row = token_table.index_at(t, k);
-    if (row < 0) return {};
-    if (row >= rows) return {-1, {kRowPastEnd, choice, row, rows}};
-    if (source.index_at(row) != choice) return {-1, {kRowNamesAnother, choice, row, choice}};
-    return {row, {}};
-  }
+  SEAMOPS_INLINE int64_t rows() const { return links[kRows].count; }
 
-  SEAMOPS_INLINE Link choice_of(int64_t row) const {
-    const int64_t choice = source.index_at(row);
-    if (choice < 0) return {};
-    if (choice >= tokens * top_k) return {-1, {kChoicePastEnd, row, choice, tokens * top_k}};
-    const auto [t, k] = choices_per_token.divide(choice);
-    if (token_table.index_at(t, k) != row) return {-1, {kChoiceNamesAnother, row, choice, row}};
-    return {choice, {}};
+  SEAMOPS_INLINE Link follow(Side side, int64_t entry) const {
+    const Links& other = links[1 - side];
+    const int64_t target = links[side][entry];
+    const int32_t rules = int32_t{side} * kRulesPerSide;
+    if (target < 0) return {};
+    if (target >= other.count) return {-1, {rules + kLinkPastEnd, entry, target, other.count}};
+    if (other[target] != entry) return {-1, {rules + kLinkNotReturned, entry, target, entry}};
+    return {target, {}};
   }
 };
 

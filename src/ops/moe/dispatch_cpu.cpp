@@ -34,7 +34,7 @@ void quantise_token(const DispatchPlan& plan, int64_t t, int64_t row) {
 void dispatch_token(const DispatchPlan& plan, int64_t t) {
   int64_t first = -1;
   for (int64_t k = 0; k < plan.top_k; ++k) {
-    const int64_t row = plan.token_table.index_at(t, k);
+    const int64_t row = plan.links[kChoices].table.index_at(t, k);
     if (row < 0) continue;
     if (!plan.scales) {
       copy_row(row_of(plan.x, t), plan.width, row_of(plan.out, row));
@@ -66,8 +66,8 @@ void dispatch_on_cpu<kIsa>(const DispatchPlan& plan) {
   parallel_for(plan.tokens, plan.top_k * row_bytes, [&](int64_t begin, int64_t end) {
     for (int64_t t = begin; t < end; ++t) dispatch_token(plan, t);
   });
-  parallel_for_interleaved(plan.rows, row_bytes, [&](int64_t row) {
-    if (plan.source.index_at(row) < 0) pad_row(plan, row);
+  parallel_for_interleaved(plan.rows(), row_bytes, [&](int64_t row) {
+    if (plan.links[kRows][row] < 0) pad_row(plan, row);
   });
 }
 

@@ -1,6 +1,6 @@
 // Each warp owns a consecutive slice of the choices, and a counter for each expert. It counts its
 // slice; the block turns the counts into each warp's first rank; and the warp goes over its slice
-// again, 32 choices at a time, to place them in order. With several blocks, a first kernel gives
+// again, 32 choices at a time, to place them in order. With many choices, a first kernel gives
 // each block's counts to the others. Only integers are added atomically, so the result is fixed.
 #include <bit>
 
@@ -15,9 +15,9 @@ namespace {
 using gpu::kWarp;
 
 struct Sharing {
-  uint32_t slice;         // choices for each warp
+  Divisor slice;          // choices for each warp
   int expert_bits;        // that tell the experts apart
-  int32_t* block_counts;  // [blocks, experts]
+  int32_t* block_counts;  // [blocks, experts], or null with no first kernel
   int32_t* counters;      // null if they are in shared memory
   int64_t counters_each;
 
@@ -30,8 +30,8 @@ struct Sharing {
   // Calls `body(choice, id)` for the warp's slice, in step. Past the end, the id is -1.
   template <class Body>
   SEAMOPS_DEVICE void for_each_choice(const RoutePlan& plan, Body body) const {
-    const int64_t start = int64_t{blockIdx.x * (blockDim.x / kWarp) + gpu::warp()} * slice;
-    const auto end = static_cast<uint32_t>(lesser<int64_t>(start + slice, plan.choices));
+    const int64_t start = int64_t{blockIdx.x * (blockDim.x / kWarp) + gpu::warp()} * slice.value();
+    const auto end = static_cast<uint32_t>(lesser<int64_t>(start + slice.value(), plan.choices));
     for (auto first = static_cast<uint32_t>(lesser<int64_t>(start, end)); first < end;
          first += kWarp) {
       const uint32_t choice = first + gpu::lane();
@@ -103,19 +103,43 @@ SEAMOPS_DEVICE void add_other_blocks(const RoutePlan& plan, const Sharing& shari
   }
 }
 
+// Counts every choice, each for its own warp or for the blocks before or after this one.
+SEAMOPS_DEVICE void count_all(const RoutePlan& plan, const Sharing& sharing,
+                              const Counters& counters) {
+  constexpr int kBatch = 4;
+  const uint32_t own_first = blockIdx.x * (blockDim.x / kWarp) * sharing.slice.value();
+  for (uint32_t first = threadIdx.x; first < static_cast<uint32_t>(plan.choices);
+       first += kBatch * blockDim.x) {
+    FetchedIndex ids[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const uint32_t choice = first + i * blockDim.x;
+      if (choice < static_cast<uint32_t>(plan.choices)) ids[i] = plan.fetch_id(choice);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const uint32_t choice = first + i * blockDim.x;
+      const uint32_t owner = sharing.slice.divide(choice - own_first).quotient;
+      int32_t* const counts = choice < own_first           ? counters.earlier
+                              : owner < blockDim.x / kWarp ? counters.ranks + owner * plan.experts
+                                                           : counters.count;
+      if (const int32_t expert = plan.local_expert(ids[i].value()); expert >= 0)
+        atomicAdd(&counts[expert], 1);
+    }
+  }
+}
+
 // Turns one expert's counts into each warp's first rank, and returns the rows that it keeps.
 SEAMOPS_DEVICE int32_t rank_warps(const RoutePlan& plan, const Counters& counters, int expert) {
-  const int warps = static_cast<int>(blockDim.x / kWarp);
-  int32_t* const ranks = counters.ranks + expert;
-  int32_t counts[RouteGrid::kMostWarps];
-#pragma unroll
-  for (int w = 0; w < RouteGrid::kMostWarps; ++w)
-    counts[w] = w < warps ? ranks[w * plan.experts] : 0;
+  constexpr int kBatch = RouteGrid::kWarpBatch;
   int32_t rank = counters.earlier[expert];
+  for (int32_t* ranks = counters.ranks + expert; ranks < counters.start;
+       ranks += kBatch * plan.experts) {
+    int32_t counts[kBatch];
 #pragma unroll
-  for (int w = 0; w < RouteGrid::kMostWarps; ++w) {
-    if (w < warps) ranks[w * plan.experts] = rank;
-    rank += counts[w];
+    for (int w = 0; w < kBatch; ++w) counts[w] = ranks[w * plan.experts];
+#pragma unroll
+    for (int w = 0; w < kBatch; rank += counts[w++]) ranks[w * plan.experts] = rank;
   }
   return counters.count[expert] = lesser(rank + counters.count[expert], plan.capacity);
 }
@@ -184,8 +208,12 @@ __global__ __launch_bounds__(RouteGrid::kMostWarps* kWarp) void place_choices(
   __syncthreads();
   if (kShared) gpu::await_predecessor();
 
-  count_slice(plan, sharing, counters.ranks + gpu::warp() * plan.experts);
-  if (gridDim.x > 1) add_other_blocks(plan, sharing, counters);
+  if (sharing.block_counts == nullptr) {
+    count_all(plan, sharing, counters);
+  } else {
+    count_slice(plan, sharing, counters.ranks + gpu::warp() * plan.experts);
+    add_other_blocks(plan, sharing, counters);
+  }
   __syncthreads();
   find_starts(plan, counters);
   __syncthreads();
@@ -204,17 +232,17 @@ void launch_route(const RoutePlan& plan, int32_t* workspace, const runtime::Stre
                   FaultSink faults) {
   const RouteGrid route(plan.choices, plan.experts);
   const bool shared = route.counts_in_shared_memory();
-  const int64_t block_counts = route.blocks > 1 ? route.blocks * plan.experts : 0;
+  const auto warp_choices =
+      ceil_div<uint32_t>(greater(plan.choices, 1), route.blocks * route.warps);
   const Sharing sharing{
-      .slice =
-          round_up<uint32_t>(ceil_div<uint32_t>(plan.choices, route.blocks * route.warps), kWarp),
+      .slice = Divisor(round_up<uint32_t>(warp_choices, kWarp)),
       .expert_bits = static_cast<int>(std::bit_width<uint32_t>(greater(plan.experts, 1) - 1)),
-      .block_counts = workspace,
-      .counters = shared ? nullptr : workspace + block_counts,
+      .block_counts = route.counts_first && plan.experts > 0 ? workspace : nullptr,
+      .counters = shared ? nullptr : workspace + route.block_counts(plan.experts),
       .counters_each = route.counters};
   const gpu::Grid grid{route.blocks, route.warps * kWarp,
                        shared ? route.counters * sizeof(int32_t) : 0};
-  if (route.blocks > 1)
+  if (route.counts_first)
     gpu::launch(shared ? count_choices<true> : count_choices<false>, grid, stream, plan, sharing);
   gpu::launch(shared ? place_choices<true> : place_choices<false>, grid, stream, plan, sharing,
               faults);

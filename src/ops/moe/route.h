@@ -59,31 +59,34 @@ struct RoutePlan {
 // How the GPU shares out the choices, which depends on the sizes alone.
 struct RouteGrid {
   static constexpr int kMostWarps = 32;
-  static constexpr int kMostBlocks = 256;
+  static constexpr int kWarpBatch = 8;  // a block has a multiple of this many warps
   static constexpr int64_t kSharedCounters = 11 << 10;
+  // Up to here, each block counts all the choices sooner than a kernel before it could.
+  static constexpr int64_t kFewChoices = 4096;
 
-  int blocks;
+  bool counts_first;
   int warps;
+  int blocks;
   int64_t counters;  // of one block: for each expert, one a warp and three more
 
-  RouteGrid(int64_t choices, int64_t experts) {
+  RouteGrid(int64_t choices, int64_t experts) : counts_first(choices > kFewChoices) {
+    constexpr int64_t kMostBlocks = 256;
     constexpr int64_t kMostTotals = int64_t{1} << 18;  // every block reads all of them
-    const int64_t fitting = greater<int64_t>(kSharedCounters / greater<int64_t>(experts, 1) - 3, 4);
-    const int64_t useful = greater<int64_t>(ceil_div<int64_t>(greater(choices, experts), 32), 1);
-    warps = static_cast<int>(lesser<int64_t>(lesser(fitting, useful), kMostWarps));
-    const int64_t affordable =
-        lesser<int64_t>(kMostTotals / greater<int64_t>(experts, 1), kMostBlocks);
+    const int64_t fitting = kSharedCounters / greater<int64_t>(experts, 1) - 3;
+    const int64_t batches = counts_first ? greater<int64_t>(fitting / kWarpBatch, 1) : 1;
+    warps = static_cast<int>(lesser<int64_t>(batches * kWarpBatch, kMostWarps));
+    const int64_t affordable = lesser(kMostTotals / greater<int64_t>(experts, 1), kMostBlocks);
     blocks = static_cast<int>(
         greater<int64_t>(lesser(ceil_div<int64_t>(choices, 32 * warps), affordable), 1));
     counters = (warps + 3) * experts + 1;
   }
 
   bool counts_in_shared_memory() const { return counters <= kSharedCounters + 1; }
+  int64_t block_counts(int64_t experts) const { return counts_first ? blocks * experts : 0; }
 
-  // Each block's total for each expert, then the counters that shared memory has no room for.
+  // Each block's count for each expert, then the counters that shared memory has no room for.
   int64_t workspace_counters(int64_t experts) const {
-    return (blocks > 1 ? blocks * experts : 0) +
-           (counts_in_shared_memory() ? 0 : blocks * counters);
+    return block_counts(experts) + (counts_in_shared_memory() ? 0 : blocks * counters);
   }
 };
 

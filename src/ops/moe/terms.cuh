@@ -4,6 +4,7 @@
 
 #include "gpu/fault.cuh"
 #include "gpu/pieces.cuh"
+#include "gpu/staging.cuh"
 #include "gpu/tasks.cuh"
 #include "ops/moe/combine.h"
 
@@ -26,6 +27,15 @@ class TokenEntries {
 
   // Known once any round has been read.
   SEAMOPS_DEVICE int rounds() const { return rounds_; }
+
+  // A task waits for its entries before it can ask for any row, so an earlier one fetches them.
+  SEAMOPS_DEVICE void prefetch_later_token(int ahead) const {
+    constexpr int kSectorEntries = 8;
+    const int j = gpu::lane() * kSectorEntries;
+    if (t_ + ahead >= table_.tokens || j >= table_.width) return;
+    gpu::prefetch(table_.rows.at(t_ + ahead, j));
+    if (table_.scores) gpu::prefetch(table_.scores.at(t_ + ahead, j));
+  }
 
   // Faults are recorded if `faults` is not null.
   SEAMOPS_DEVICE Entries read(int round, const FaultSink* faults) {
@@ -76,6 +86,10 @@ class TokenEntries {
   int rounds_ = 1;
 };
 
+#ifndef TUNE_LOADS
+#define TUNE_LOADS 8
+#endif
+
 struct Terms {
   uint32_t lanes;
   const char* row;
@@ -92,24 +106,23 @@ class Sums {
   SEAMOPS_DEVICE Sums(const gpu::Span& span, int done)
       : piece_(span.first + done + gpu::lane()), left_(span.count - done - gpu::lane()) {}
 
-  // The terms' rows have the strides of `view`. Eight loads are in flight at a time.
+  // The terms' rows have the strides of `view`.
+  template <int kRows = TUNE_LOADS / kPieces>
   SEAMOPS_DEVICE void add(const Terms& terms, const View<2>& view) {
-    constexpr int kRows = 8 / kPieces;
-    for (uint32_t lanes = terms.lanes; lanes != 0;) {
+    for (uint32_t to_load = terms.lanes; to_load != 0;) {
+      uint32_t to_add = to_load;
       Pieces rows[kRows];
-      float weights[kRows];
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        const bool present = lanes != 0;
-        const int from = gpu::take_first(lanes);
-        const auto address = vendor::shuffle(reinterpret_cast<unsigned long long>(terms.row), from);
-        const float weight = vendor::shuffle(terms.weight, from);
-        rows[r] = load(reinterpret_cast<const char*>(address), view,
-                       present);  // NOLINT(performance-no-int-to-ptr)
-        weights[r] = present ? weight : 0;
+      for (Pieces& row : rows) {
+        const bool present = to_load != 0;
+        row = load(gpu::shuffle_address(terms.row, gpu::take_first(to_load)), view, present);
       }
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) add(rows[r], weights[r]);
+      for (const Pieces& row : rows) {
+        const bool present = to_add != 0;
+        const float weight = vendor::shuffle(terms.weight, gpu::take_first(to_add));
+        add(row, present ? weight : 0);
+      }
     }
   }
 
@@ -124,7 +137,7 @@ class Sums {
 #pragma unroll
     for (int p = 0; p < kPieces; ++p) {
       if (present && p * kWarp < left_)
-        pieces.at[p] = gpu::load_once<T, kCount>(row + (piece_ + p * kWarp) * stride);
+        pieces.at[p] = gpu::load<T, kCount>(row + (piece_ + p * kWarp) * stride);
     }
     return pieces;
   }
