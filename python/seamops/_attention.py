@@ -81,7 +81,7 @@ def qkv_norm_rope_cache(
 
     if q_out is None:
         k_to, v_to = (k_out, v_out) if k_cache is None else (k_cache, v_cache)
-        q_out = first.new_empty(_q_shape(first, k is None, k_to, v_to), dtype=q_dtype)
+        q_out = first.new_empty(*_q_shape(first, k is None, k_to, v_to), dtype=q_dtype)
     scaling, static_scale = (
         ("static", q_scaling) if isinstance(q_scaling, Tensor) else (q_scaling, None)
     )
@@ -107,7 +107,7 @@ def _q_shape(
     """Where the arguments do not fit together this is any shape: the library will say why."""
     shape = qkv.shape
     if not packed:
-        return shape
+        return shape or (0,)
     if k_to is None or k_to.dim() < 3 or len(shape) < 2:
         return (0,)
     *_, kv_heads, width = k_to.shape
@@ -121,5 +121,5 @@ def _q_shape(
 
 def _new_q_scale(q: Tensor, scaling: str) -> Tensor:
     if scaling == "mx" and q.dim() == 3:
-        return q.new_empty((*q.shape[:2], q.shape[2] // _MX_BLOCK), dtype=torch.float8_e8m0fnu)
+        return q.new_empty(*q.shape[:2], q.shape[2] // _MX_BLOCK, dtype=torch.float8_e8m0fnu)
     return q.new_empty(q.shape[:2], dtype=torch.float32)

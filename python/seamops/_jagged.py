@@ -129,7 +129,7 @@ def _run(
     other: Tensor | None,
     weight: Tensor | None = None,
 ) -> Tensor:
-    out = source.new_empty(shape)
+    out = source.new_empty(*shape)
     if to_dense:
         # A float cannot hold every int64.
         exact = int(padding) if isinstance(padding, int) and -(2**63) < padding < 2**63 else None

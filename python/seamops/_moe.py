@@ -139,7 +139,7 @@ def moe_combine(
 
 
 def _run_dispatch(x: Tensor, token_table: Tensor, source: Tensor) -> Tensor:
-    out = x.new_empty((source.numel(), x.shape[-1] if x.dim() > 0 else 0))
+    out = x.new_empty(source.numel(), x.shape[-1] if x.dim() > 0 else 0)
     _dispatch(x, token_table, source, out)
     return out
 
@@ -154,7 +154,7 @@ def _run_combine(
 ) -> Tensor:
     if out is None:
         fits = token_table.dim() == 2 and rows.dim() == 2
-        out = rows.new_empty((token_table.shape[0], rows.shape[1]) if fits else (0,))
+        out = rows.new_empty(token_table.shape[0], rows.shape[1]) if fits else rows.new_empty(0)
     _combine(rows, token_table, score_table, scale, residual, out)
     return out
 

@@ -4,7 +4,8 @@
 // rows' width; otherwise it moves those 32 rows piece by piece.
 //
 // A *locator* has `narrow(first_row, last_row)`, which a whole warp calls for a hint about a tile;
-// `locate(row, hint)`; and `find_fault(i)` for each i below `check_count()`. A *mover* has `load`
+// `locate(row, hint)`; `find_fault(i)` for each i below `check_count()`; and a `tile_factor()` that
+// is above 1 if locating is slow. A *mover* has `load`
 // and `store` for one piece.
 #pragma once
 
@@ -45,13 +46,6 @@ struct GatherTiling {
   GatherLayout layout;
 };
 
-#ifndef TUNE_BLOCKS
-#define TUNE_BLOCKS 8
-#endif
-#ifndef TUNE_WORDS
-#define TUNE_WORDS 32
-#endif
-
 // How many pieces a lane keeps in flight in so many registers.
 template <class Mover>
 constexpr int in_flight(int registers) {
@@ -66,7 +60,7 @@ SEAMOPS_DEVICE RowAddresses shuffle_row(const RowAddresses& row, int from) {
 
 template <class Mover>
 SEAMOPS_DEVICE void move_span(const Mover& mover, RowAddresses at, int pieces) {
-  constexpr int kBatch = in_flight<Mover>(TUNE_WORDS);
+  constexpr int kBatch = in_flight<Mover>(32);
   constexpr int64_t kStep = kWarp * Mover::kBytes;
   // Lanes line up with the output's cache lines, so that no store splits a sector.
   const auto early = static_cast<int>(reinterpret_cast<uintptr_t>(at.to) %
@@ -141,7 +135,7 @@ SEAMOPS_DEVICE void gather_tile(const Locator& locator, const Mover& mover,
 
 // The first tasks check the indices.
 template <class Locator, class Mover>
-__global__ SEAMOPS_LAUNCH_BOUNDS(kTaskThreads, TUNE_BLOCKS) void gather_rows(
+__global__ SEAMOPS_LAUNCH_BOUNDS(kTaskThreads, 8) void gather_rows(
     const SEAMOPS_GRID_CONSTANT Locator locator, const SEAMOPS_GRID_CONSTANT Mover mover,
     const SEAMOPS_GRID_CONSTANT GatherTiling tiling, int64_t checks, FaultSink faults) {
   await_predecessor();
@@ -158,8 +152,9 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(kTaskThreads, TUNE_BLOCKS) void gather_rows(
 template <class Locator, class Mover>
 void launch_gather(const Locator& locator, const Mover& mover, int64_t rows, int64_t row_pieces,
                    const GatherLayout& layout, const runtime::Stream& stream, FaultSink faults) {
-  // Less where that is needed to give every SM some tiles.
-  const int64_t most_pieces = tune("TILE", 8192) / greater(Mover::kBytes, 4);
+  // Small tiles keep the writes close to their order in memory. They are smaller still where that
+  // is needed to give every SM some.
+  const int64_t most_pieces = locator.tile_factor() * lesser(4096 / Mover::kBytes, 768);
   const int64_t spread =
       rows * row_pieces / (int64_t{16} * runtime::device(stream.device).multiprocessors);
   const int64_t tile_pieces = lesser(round_up<int64_t>(spread + 1, kWarp), most_pieces);
@@ -170,7 +165,7 @@ void launch_gather(const Locator& locator, const Mover& mover, int64_t rows, int
   const Spans spans(row_pieces, span_pieces);
   const int64_t tiles = row_pieces > 0 ? spans.tasks(ceil_div<int64_t>(rows, tile_rows)) : 0;
   const int64_t checks = ceil_div<int64_t>(locator.check_count(), GatherTiling::kChecks);
-  launch(gather_rows<Locator, Mover>, grid_for_tasks(checks + tiles, stream), stream, locator,
+  launch(gather_rows<Locator, Mover>, grid_for_tasks(checks + tiles, stream, 2), stream, locator,
          mover, GatherTiling{rows, tile_rows, spans, Divisor(span_pieces), tiles, layout}, checks,
          faults);
 }

@@ -12,7 +12,10 @@ namespace seamops::gpu {
 inline constexpr int kWarp = 32;
 
 SEAMOPS_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarp); }
-SEAMOPS_DEVICE int warp() { return static_cast<int>(threadIdx.x / kWarp); }
+
+// The shuffle tells the compiler that all lanes agree, which moves what follows to uniform
+// registers.
+SEAMOPS_DEVICE int warp() { return vendor::shuffle(static_cast<int>(threadIdx.x / kWarp), 0); }
 
 // How many of `lanes` come before the caller.
 SEAMOPS_DEVICE int rank_among(uint32_t lanes) { return __popc(lanes & ((1U << lane()) - 1)); }
@@ -24,9 +27,15 @@ SEAMOPS_DEVICE int take_first(uint32_t& lanes) {
   return first;
 }
 
+// Of global memory.
 template <class T>
 SEAMOPS_DEVICE T* shuffle_address(T* address, int from) {
-  return bit_cast<T*>(vendor::shuffle(bit_cast<unsigned long long>(address), from));
+  const auto bits = vendor::shuffle(bit_cast<unsigned long long>(address), from);
+#if SEAMOPS_SM > 0
+  return static_cast<T*>(__cvta_global_to_generic(bits));
+#else
+  return bit_cast<T*>(bits);
+#endif
 }
 
 // The larger magnitude, or a positive NaN if either is NaN.

@@ -27,13 +27,14 @@ SEAMOPS_DEVICE Scanned<T> scan_warp(T value) {
 template <class T>
 SEAMOPS_DEVICE Scanned<T> scan_block(T value) {
   __shared__ T warp_totals[kWarp];
+  const int own_warp = warp();
   const Scanned<T> in_warp = scan_warp(value);
   __syncthreads();  // an earlier call may still be reading
-  if (lane() == 0) warp_totals[warp()] = in_warp.total;
+  if (lane() == 0) warp_totals[own_warp] = in_warp.total;
   __syncthreads();
   const Scanned<T> warps =
       scan_warp(lane() * kWarp < static_cast<int>(blockDim.x) ? warp_totals[lane()] : 0);
-  return {vendor::shuffle(warps.before, warp()) + in_warp.before, warps.total};
+  return {vendor::shuffle(warps.before, own_warp) + in_warp.before, warps.total};
 }
 
 }  // namespace seamops::gpu

@@ -1,9 +1,9 @@
-// Copies from global to shared memory that hold no registers while they are in flight.
+// Copies between global and shared memory that hold no registers while they are in flight.
 #pragma once
 
 #include <cstdint>
 
-#include "runtime/vendor.h"
+#include "gpu/lanes.cuh"
 
 namespace seamops::gpu {
 
@@ -22,26 +22,54 @@ SEAMOPS_DEVICE void start_copy(char* shared, const char* global) {
   }
 }
 
-// Starts a line on its way to the L2 cache. Safe before await_predecessor(): nothing is read.
-SEAMOPS_DEVICE void prefetch([[maybe_unused]] const char* global) {
-#if SEAMOPS_SM > 0
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(global) : "memory");
-#endif
-}
-
-// The same for a span, whose address and size are multiples of 16, in one instruction or not at
-// all.
-SEAMOPS_DEVICE void prefetch([[maybe_unused]] const char* global, [[maybe_unused]] uint32_t bytes) {
-#if SEAMOPS_SM >= 90
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
-#endif
-}
-
 // After this, the thread may read what it has itself asked for.
 SEAMOPS_DEVICE void await_copies() {
 #if SEAMOPS_SM >= 80
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 }
+
+// A warp's copies from its shared memory to global memory. From sm_90 on a copy engine does them,
+// which writes each span in one burst. Addresses and sizes are multiples of 16.
+class Broadcast {
+ public:
+  // Each lane has finished writing its part of `shared`.
+  SEAMOPS_DEVICE Broadcast(const char* shared, int bytes) : shared_(shared), bytes_(bytes) {
+#if SEAMOPS_SM >= 90
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    vendor::sync_wave();
+  }
+
+  // To the address that each of `lanes` gives. On return the shared memory is free again.
+  SEAMOPS_DEVICE void send(uint32_t lanes, char* global) const {
+#if SEAMOPS_SM >= 90
+    if ((lanes >> lane() & 1) != 0) {
+      // Lines that leave L2 early leave it together, which suits DRAM's pages.
+      const auto source = static_cast<uint32_t>(__cvta_generic_to_shared(shared_));
+      asm volatile(
+          "{ .reg .b64 early; createpolicy.fractional.L2::evict_first.b64 early;"
+          "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, early; }"
+          :
+          : "l"(global), "r"(source), "r"(bytes_)
+          : "memory");
+    }
+    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+#else
+    while (lanes != 0) {
+      char* const target = shuffle_address(global, take_first(lanes));
+      for (int offset = lane() * 16; offset < bytes_; offset += kWarp * 16) {
+        *reinterpret_cast<uint4*>(target + offset) =
+            *reinterpret_cast<const uint4*>(shared_ + offset);
+      }
+    }
+#endif
+    vendor::sync_wave();
+  }
+
+ private:
+  const char* shared_;
+  int bytes_;
+};
 
 }  // namespace seamops::gpu

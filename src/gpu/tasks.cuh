@@ -13,9 +13,10 @@ inline constexpr int kTaskWarps = 4;  // the most in a block
 inline constexpr int kTaskThreads = kTaskWarps * kWarp;
 
 // Few tasks go in small blocks, so that they spread over every SM.
-inline Grid grid_for_tasks(int64_t tasks, const runtime::Stream& stream) {
+inline Grid grid_for_tasks(int64_t tasks, const runtime::Stream& stream,
+                           int most_warps = kTaskWarps) {
   const int64_t on_each = tasks / runtime::device(stream.device).multiprocessors;
-  const int64_t warps = lesser<int64_t>(greater<int64_t>(on_each, 1), tune("WARPS", kTaskWarps));
+  const int64_t warps = lesser<int64_t>(greater<int64_t>(on_each, 1), most_warps);
   const int64_t blocks = ceil_div(tasks, warps);
   const int64_t layers = greater<int64_t>(ceil_div(blocks, kMaxBlocks), 1);
   return {.blocks = ceil_div(blocks, layers),
@@ -65,15 +66,7 @@ class Spans {
     const int64_t steps = greater<int64_t>(ceil_div<int64_t>(pieces, step), 1);
     const int64_t wanted = kTasksForEachSm * runtime::device(stream.device).multiprocessors;
     const int64_t longest = lesser<int64_t>(greater<int64_t>(rows * steps / wanted, 1), most_steps);
-    return {pieces,
-            step * tune("STEPS", static_cast<int>(ceil_div(steps, ceil_div(steps, longest))))};
-  }
-
-  // At most so many rows have tasks on the card at once.
-  int rows_in_flight(const runtime::Stream& stream) const {
-    constexpr int64_t kWarpsOnSm = 64;
-    return static_cast<int>(
-        ceil_div(kWarpsOnSm * runtime::device(stream.device).multiprocessors, per_row_.value()));
+    return {pieces, step * static_cast<int>(ceil_div(steps, ceil_div(steps, longest)))};
   }
 
   SEAMOPS_INLINE int64_t tasks(int64_t rows) const { return rows * per_row_.value(); }

@@ -121,26 +121,12 @@ SEAMOPS_DEVICE void rotate_and_write(const Part& part, const Run& run, Place pla
   });
 }
 
-// The stage is busy until a run is done, so the next one comes as far as the L2 cache.
-template <int kWidth>
-SEAMOPS_DEVICE void prefetch_run(const Plan& plan, const Run& run) {
-  using L = Layout<kWidth>;
-  constexpr int kLineBytes = 128;
-  constexpr int kLines = 2 * kWidth / kLineBytes;
-  const Part& part = plan.parts[run.part];
-#pragma unroll
-  for (int i = static_cast<int>(threadIdx.x % L::kLanes); i < kRunLength * kLines; i += L::kLanes) {
-    const int head = run.head(i / kLines);
-    if (head < part.heads) gpu::prefetch(part.source.at(run.token, head) + i % kLines * kLineBytes);
-  }
-}
-
 template <class T, int kWidth>
 __global__ SEAMOPS_LAUNCH_BOUNDS(Layout<kWidth>::kThreads,
                                  1) void rotating_prologue(const SEAMOPS_GRID_CONSTANT Plan plan,
                                                            const
                                                            SEAMOPS_GRID_CONSTANT Tiling tiling,
-                                                           FaultSink faults, int tune) {
+                                                           FaultSink faults) {
   using L = Layout<kWidth>;
   const unsigned group = threadIdx.x / L::kLanes;
   char* const heads = gpu::shared_memory() + L::kMatrixBytes + group * L::kGroupPitch;
@@ -155,9 +141,6 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(Layout<kWidth>::kThreads,
     const Columns columns(plan, part, threadIdx.x % L::kLanes);
     const Stage<T> stage{{heads + 2 * columns.first[0], heads + 2 * columns.first[1]}, L::kPitch};
     stage.start_loading(part, run, columns);
-    if (tune && block + gridDim.x < tiling.blocks()) {
-      prefetch_run<kWidth>(plan, tiling.run(block + gridDim.x, group, L::kGroups));
-    }
     if (part.gets_rotation) {
       const Place place = transform_run<T, L::kLanes>(plan, tiling, run, columns, stage);
       rotate_and_write<T, kWidth>(part, run, place);
@@ -185,7 +168,7 @@ bool try_launch(const Plan& plan, const runtime::Stream& stream, FaultSink fault
                        L::kSharedBytes};
   const auto kernel = plan.input_type() == DType::bfloat16 ? rotating_prologue<BFloat16, kWidth>
                                                            : rotating_prologue<Float16, kWidth>;
-  gpu::launch(kernel, grid, stream, plan, tiling, faults, gpu::tune("PF", 1));
+  gpu::launch(kernel, grid, stream, plan, tiling, faults);
   return true;
 }
 

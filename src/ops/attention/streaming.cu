@@ -16,16 +16,10 @@ constexpr int kThreads = 128;
 constexpr int kResidentBlocks = 6;
 constexpr int kStagedBytesPerLane = 256;
 
-// A small call is a chain of two loads, index then angles. This shortens the first.
-SEAMOPS_DEVICE void prefetch_indices(const Tokens& tokens, uint32_t t) {
-  if (t < tokens.slot_count) gpu::prefetch(tokens.slots.at(t));
-  if (tokens.axes > 0) gpu::prefetch(tokens.positions.at(0, t));
-}
-
 template <class T, int kLanes>
 __global__ SEAMOPS_LAUNCH_BOUNDS(kThreads, kResidentBlocks) void streaming_prologue(
     const SEAMOPS_GRID_CONSTANT Plan plan, const SEAMOPS_GRID_CONSTANT Tiling tiling,
-    FaultSink faults, int tune) {
+    FaultSink faults) {
   if (blockIdx.x >= tiling.blocks()) {
     gpu::await_predecessor();
     return record_faults(plan.tokens, faults, blockIdx.x - tiling.blocks(),
@@ -37,7 +31,6 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(kThreads, kResidentBlocks) void streaming_prolo
   constexpr int kChunkBytes = sizeof(gpu::Packed<T>);
   char* const own = gpu::shared_memory() + threadIdx.x * kChunkBytes;
   const Stage<T> stage{{own, own + kThreads * kChunkBytes}, 2 * kThreads * kChunkBytes};
-  if (tune && run.length <= 2) prefetch_indices(plan.tokens, run.token);
   gpu::await_predecessor();
 
   // In the order that overlaps the loads most: only the angles have to wait for another.
@@ -70,13 +63,12 @@ bool try_launch_streaming(const Plan& plan, const runtime::Stream& stream, Fault
   const int64_t resident_groups =
       int64_t{runtime::device(stream.device).multiprocessors} * kResidentBlocks * groups;
   const Tiling tiling(plan, groups,
-                      gpu::tune("RUN", Tiling::run_length(plan, resident_groups,
-                                                          kStagedBytesPerLane / lane_bytes)));
+                      Tiling::run_length(plan, resident_groups, kStagedBytesPerLane / lane_bytes));
   const gpu::Grid grid{tiling.blocks() + ceil_div<int64_t>(plan.tokens.check_count(), kThreads),
                        kThreads, static_cast<size_t>(kThreads * lane_bytes * tiling.longest_run())};
   if (grid.blocks > gpu::kMaxBlocks) return false;
   with_activation_type(plan.input_type(), [&]<class T>(T) {
-    gpu::launch(kernel_for<T>(lanes), grid, stream, plan, tiling, faults, gpu::tune("PF", 1));
+    gpu::launch(kernel_for<T>(lanes), grid, stream, plan, tiling, faults);
   });
   return true;
 }

@@ -9,6 +9,8 @@ using gpu::kWarp;
 
 template <bool kHasOther>
 struct Locator : Conversion {
+  int tile_factor() const { return levels > 1 && !to_dense ? 2 : 1; }
+
   // The innermost sequences that hold these rows of the values, by a search with 32 probes a step.
   SEAMOPS_DEVICE Sequences narrow(int64_t first_row, int64_t last_row) const {
     if (to_dense) return {};

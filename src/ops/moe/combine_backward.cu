@@ -6,10 +6,7 @@
 namespace seamops::moe {
 namespace {
 
-#ifndef TUNE_UNROLL
-#define TUNE_UNROLL 4
-#endif
-constexpr int kUnroll = TUNE_UNROLL;
+constexpr int kUnroll = 4;
 constexpr int kMostWarpsForToken = 8;
 
 // Returns the row's dot product with the token's gradient.
@@ -104,9 +101,9 @@ __global__ __launch_bounds__(gpu::kTaskThreads) void row_gradients(
         Step sums(span, done);
         for (int64_t i = gpu::lane(); i - gpu::lane() < count; i += kWarp) {
           const auto [t, j] = table_width.divide(i < count ? entries[i] : 0);
-          sums.add(
-              {vendor::ballot(i < count), plan.grad.at(t), plan.scale * plan.table.score(t, j)},
-              plan.grad);
+          const float weight = plan.scale * plan.table.score(t, j);
+          sums.template add<4>(Terms(vendor::ballot(i < count), t * plan.grad.stride[0], weight),
+                               plan.grad);
         }
         sums.store(plan.grad_rows, from * groups + span.row);
       }

@@ -53,7 +53,7 @@ struct AnyDispatch {
 
   static void run_on_gpu(const DispatchPlan& plan, void* /*workspace*/,
                          const runtime::Stream& stream, FaultSink faults) {
-    launch_dispatch(plan, stream, faults);
+    (plan.scales ? launch_dispatch_fp8 : launch_dispatch)(plan, stream, faults);
   }
 };
 

@@ -92,4 +92,7 @@ void dispatch_on_cpu(const DispatchPlan& plan);
 // dispatch.cu
 void launch_dispatch(const DispatchPlan& plan, const runtime::Stream& stream, FaultSink faults);
 
+// dispatch_fp8.cu
+void launch_dispatch_fp8(const DispatchPlan& plan, const runtime::Stream& stream, FaultSink faults);
+
 }  // namespace seamops::moe

@@ -1,10 +1,9 @@
-// A warp's weighted sum of rows. Each lane knows one *term*, a row and its weight, and hands it to
+// A warp's weighted sum of rows. Each lane knows one *term*, a row and its weight, and lists it for
 // the others; every lane then sums its own columns of all the rows.
 #pragma once
 
 #include "gpu/fault.cuh"
 #include "gpu/pieces.cuh"
-#include "gpu/staging.cuh"
 #include "gpu/tasks.cuh"
 #include "ops/moe/combine.h"
 
@@ -27,15 +26,6 @@ class TokenEntries {
 
   // Known once any round has been read.
   SEAMOPS_DEVICE int rounds() const { return rounds_; }
-
-  // A task waits for its entries before it can ask for any row, so an earlier one fetches them.
-  SEAMOPS_DEVICE void prefetch_later_token(int ahead) const {
-    constexpr int kSectorEntries = 8;
-    const int j = gpu::lane() * kSectorEntries;
-    if (t_ + ahead >= table_.tokens || j >= table_.width) return;
-    gpu::prefetch(table_.rows.at(t_ + ahead, j));
-    if (table_.scores) gpu::prefetch(table_.scores.at(t_ + ahead, j));
-  }
 
   // Faults are recorded if `faults` is not null.
   SEAMOPS_DEVICE Entries read(int round, const FaultSink* faults) {
@@ -63,13 +53,11 @@ class TokenEntries {
     for (int32_t first = gpu::lane(); first - gpu::lane() < table_.width; first += kBatch * kWarp) {
       FetchedIndex rows[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * kWarp < table_.width)
-          rows[i] = table_.rows.fetch_index(t_, first + i * kWarp);
-      }
+      for (int i = 0; i < kBatch; ++i)
+        rows[i] = table_.rows.fetch_index(t_, lesser(first + i * kWarp, table_.width - 1));
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const bool named = rows[i].value() >= 0;
+        const bool named = rows[i].value() >= 0 && first + i * kWarp < table_.width;
         const uint32_t lanes = vendor::ballot(named);
         const auto rank = static_cast<uint32_t>(found + gpu::rank_among(lanes) - round * kWarp);
         if (named && rank < kWarp) columns[rank] = first + i * kWarp;
@@ -86,14 +74,34 @@ class TokenEntries {
   int rounds_ = 1;
 };
 
-#ifndef TUNE_LOADS
-#define TUNE_LOADS 8
-#endif
+// A list of up to 32 terms in shared memory. A warp has one at a time.
+class Terms {
+ public:
+  // Each of `lanes` gives a term: a row's offset in bytes, and its weight.
+  SEAMOPS_DEVICE Terms(uint32_t lanes, int64_t offset, float weight) {
+    __shared__ List lists[gpu::kTaskWarps];
+    count_ = __popc(lanes);
+    list_ = &lists[gpu::warp()];
+    vendor::sync_wave();
+    if ((lanes >> gpu::lane() & 1) != 0) {
+      list_->offsets[gpu::rank_among(lanes)] = offset;
+      list_->weights[gpu::rank_among(lanes)] = weight;
+    }
+    vendor::sync_wave();
+  }
 
-struct Terms {
-  uint32_t lanes;
-  const char* row;
-  float weight;
+  SEAMOPS_DEVICE int count() const { return count_; }
+  SEAMOPS_DEVICE int64_t offset(int i) const { return list_->offsets[i]; }
+  SEAMOPS_DEVICE float weight(int i) const { return list_->weights[i]; }
+
+ private:
+  struct alignas(16) List {
+    int64_t offsets[kWarp];
+    float weights[kWarp];
+  };
+
+  int count_;
+  List* list_;
 };
 
 // One lane's columns in a step along the rows: kPieces pieces, a warp's width apart.
@@ -106,38 +114,62 @@ class Sums {
   SEAMOPS_DEVICE Sums(const gpu::Span& span, int done)
       : piece_(span.first + done + gpu::lane()), left_(span.count - done - gpu::lane()) {}
 
-  // The terms' rows have the strides of `view`.
-  template <int kRows = TUNE_LOADS / kPieces>
+  // The terms are rows of `view`, of which kRows are in flight at a time.
+  template <int kRows>
   SEAMOPS_DEVICE void add(const Terms& terms, const View<2>& view) {
-    for (uint32_t to_load = terms.lanes; to_load != 0;) {
-      uint32_t to_add = to_load;
-      Pieces rows[kRows];
+    if (left_ <= 0) return;
+    const char* const column = start_in(view);
+    int done = 0;
+    const auto add_batches = [&]<int kBatch>() {
+#pragma unroll 1
+      for (; done + kBatch <= terms.count(); done += kBatch) {
+        Pieces rows[kBatch];
 #pragma unroll
-      for (Pieces& row : rows) {
-        const bool present = to_load != 0;
-        row = load(gpu::shuffle_address(terms.row, gpu::take_first(to_load)), view, present);
-      }
+        for (int r = 0; r < kBatch; ++r) rows[r] = load(column + terms.offset(done + r), view);
 #pragma unroll
-      for (const Pieces& row : rows) {
-        const bool present = to_add != 0;
-        const float weight = vendor::shuffle(terms.weight, gpu::take_first(to_add));
-        add(row, present ? weight : 0);
+        for (int r = 0; r < kBatch; ++r) add(rows[r], terms.weight(done + r));
       }
+    };
+    add_batches.template operator()<kRows>();
+    if constexpr (kRows > 4) add_batches.template operator()<4>();
+    if constexpr (kRows > 2) add_batches.template operator()<2>();
+    add_batches.template operator()<1>();
+  }
+
+  SEAMOPS_DEVICE void add_row(const View<2>& view, int64_t row) {
+    if (left_ > 0) add(load(start_in(view) + row * view.stride[0], view), 1);
+  }
+
+  SEAMOPS_DEVICE void operator*=(float factor) {
+#pragma unroll
+    for (int p = 0; p < kPieces; ++p) sums_[p] *= factor;
+  }
+
+  SEAMOPS_DEVICE void store(const View<2>& view, int64_t row) const {
+    char* const start = start_in(view) + row * view.stride[0];
+#pragma unroll
+    for (int p = 0; p < kPieces; ++p) {
+      if (p * kWarp < left_)
+        gpu::store(start + p * kWarp * gpu::piece_stride<T, kCount>(view), gpu::pack<T>(sums_[p]));
     }
   }
 
+ private:
   struct Pieces {
-    gpu::Packed<T, kCount> at[kPieces] = {};
+    gpu::Packed<T, kCount> at[kPieces];
   };
 
-  // Zeros unless `present`.
-  SEAMOPS_DEVICE Pieces load(const char* row, const View<2>& view, bool present) const {
-    const int64_t stride = gpu::piece_stride<T, kCount>(view);
+  SEAMOPS_DEVICE char* start_in(const View<2>& view) const {
+    return view.data + piece_ * gpu::piece_stride<T, kCount>(view);
+  }
+
+  // A piece past the span's end is the first again, so that no load needs a condition.
+  SEAMOPS_DEVICE Pieces load(const char* start, const View<2>& view) const {
     Pieces pieces;
 #pragma unroll
     for (int p = 0; p < kPieces; ++p) {
-      if (present && p * kWarp < left_)
-        pieces.at[p] = gpu::load<T, kCount>(row + (piece_ + p * kWarp) * stride);
+      const int piece = p * kWarp < left_ ? p * kWarp : 0;
+      pieces.at[p] = gpu::load<T, kCount>(start + piece * gpu::piece_stride<T, kCount>(view));
     }
     return pieces;
   }
@@ -151,21 +183,6 @@ class Sums {
     }
   }
 
-  SEAMOPS_DEVICE void operator*=(float factor) {
-#pragma unroll
-    for (int p = 0; p < kPieces; ++p) sums_[p] *= factor;
-  }
-
-  SEAMOPS_DEVICE void store(const View<2>& view, int64_t row) const {
-    const int64_t stride = gpu::piece_stride<T, kCount>(view);
-#pragma unroll
-    for (int p = 0; p < kPieces; ++p) {
-      if (p * kWarp < left_)
-        gpu::store(view.at(row) + (piece_ + p * kWarp) * stride, gpu::pack<T>(sums_[p]));
-    }
-  }
-
- private:
   int64_t piece_;
   int left_;
   gpu::Floats<kCount> sums_[kPieces] = {};

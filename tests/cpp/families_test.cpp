@@ -1,0 +1,92 @@
+// Each family from C, with the defaults that its initialisers set.
+#include "seamops/jagged.h"
+#include "seamops/moe.h"
+#include "support.h"
+
+namespace seamops::test {
+namespace {
+
+// Calls an operator as a C program does: initialise, ask for the workspace, run.
+#define SEAMOPS_CALL(name, fill)                                                   \
+  [&] {                                                                            \
+    seamops_##name##_args args;                                                    \
+    seamops_##name##_init(&args, sizeof args);                                     \
+    (fill)(args);                                                                  \
+    size_t bytes = 0;                                                              \
+    const seamops_status status = seamops_##name##_workspace_size(&args, &bytes);  \
+    std::vector<char> workspace(bytes);                                            \
+    return status != SEAMOPS_OK                                                    \
+               ? status                                                            \
+               : seamops_##name(&args, workspace.data(), bytes, nullptr, nullptr); \
+  }()
+
+TEST(Moe, RoutesDispatchesAndCombines) {
+  const Ints ids({2, 2}, {1, 0, 1, -1});
+  const Ints table({2, 2});
+  const Ints source({4});
+  const Ints row_expert({4});
+  const Ints offsets({3});
+  const Ints counts({2});
+  const auto route = [&](auto& args) {
+    args.expert_ids = &ids.tensor;
+    args.num_experts = 2;
+    args.token_table = &table.tensor;
+    args.source = &source.tensor;
+    args.row_expert = &row_expert.tensor;
+    args.offsets = &offsets.tensor;
+    args.counts = &counts.tensor;
+  };
+  ASSERT_EQ(SEAMOPS_CALL(moe_route, route), SEAMOPS_OK) << seamops_last_error();
+  EXPECT_EQ(source.values, (std::vector{1, 0, 2, -1}));
+
+  const Floats x({2, 1}, {3, 5});
+  const Floats rows({4, 1});
+  const auto dispatch = [&](auto& args) {
+    args.x = &x.tensor;
+    args.routing_token_table = &table.tensor;
+    args.routing_source = &source.tensor;
+    args.out = &rows.tensor;
+  };
+  ASSERT_EQ(SEAMOPS_CALL(moe_dispatch, dispatch), SEAMOPS_OK) << seamops_last_error();
+  EXPECT_EQ(rows.values, (std::vector<float>{3, 3, 5, 0}));
+
+  const auto combine = [&](auto& args) {
+    args.rows = &rows.tensor;
+    args.token_table = &table.tensor;
+    args.out = &x.tensor;
+  };
+  ASSERT_EQ(SEAMOPS_CALL(moe_combine, combine), SEAMOPS_OK) << seamops_last_error();
+  EXPECT_EQ(x.values, (std::vector<float>{6, 5}));
+}
+
+TEST(Jagged, PadsAndCuts) {
+  const Ints lengths({2}, {3, 1});
+  const Ints offsets({3});
+  const auto sum = [&](auto& args) {
+    args.lengths = &lengths.tensor;
+    args.out = &offsets.tensor;
+  };
+  ASSERT_EQ(SEAMOPS_CALL(lengths_to_offsets, sum), SEAMOPS_OK) << seamops_last_error();
+
+  const Floats values({4}, {1, 2, 3, 4});
+  const Floats dense({2, 2});
+  const auto pad = [&](auto& args) {
+    args.values = &values.tensor;
+    args.offsets = &offsets.tensor;
+    args.padding_value = -1;
+    args.out = &dense.tensor;
+  };
+  ASSERT_EQ(SEAMOPS_CALL(jagged_to_dense, pad), SEAMOPS_OK) << seamops_last_error();
+  EXPECT_EQ(dense.values, (std::vector<float>{1, 2, 4, -1}));
+
+  const auto gather = [&](auto& args) {
+    args.dense = &dense.tensor;
+    args.offsets = &offsets.tensor;
+    args.out = &values.tensor;
+  };
+  ASSERT_EQ(SEAMOPS_CALL(dense_to_jagged, gather), SEAMOPS_OK) << seamops_last_error();
+  EXPECT_EQ(values.values, (std::vector<float>{1, 2, 0, 4}));
+}
+
+}  // namespace
+}  // namespace seamops::test
