@@ -78,6 +78,7 @@ def compare_with_one_rank(device: torch.device) -> float:
     part = experts(Exchange.apply(own_x, True), own_router, own_up, own_down, rank * len(own_up))
     own = Exchange.apply(part, False)
     own.square().sum().backward()
+    assert own_router.grad is not None
     dist.all_reduce(own_router.grad)
 
     pairs: list[tuple[Any, Any]] = [(own.detach(), share(whole)), (own_router.grad, router.grad)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -45,6 +46,10 @@ def assert_same_bits(actual, expected):
     assert actual.keys() == expected.keys()
     for name in expected:
         assert torch.equal(bits(actual[name]), bits(expected[name])), name
+
+
+def refused(message):
+    return pytest.raises(RuntimeError, match=re.escape(message))
 
 
 @contextlib.contextmanager

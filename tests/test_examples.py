@@ -1,10 +1,19 @@
 """Each example runs as a user would run it. They fail by themselves on a wrong result."""
 
 import math
+import re
 
 import pytest
 
 from support import run_python
+
+TORCHRUN = [
+    "-m",
+    "torch.distributed.run",
+    "--nproc-per-node=2",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+]
 
 
 def test_paged_decoding(device):
@@ -26,19 +35,28 @@ def test_the_demo(device):
 
 
 def test_expert_parallel(device):
-    torchrun = (
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        2,
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-    )
-    output = run_python(*torchrun, "examples/expert_parallel.py", "--device", device.type)
+    output = run_python(*TORCHRUN, "examples/expert_parallel.py", "--device", device.type)
     assert output.count("of one rank's") == 2
 
 
 def test_the_recommender_learns_from_the_history(device):
     last_loss = float(run_python("examples/recommender.py", "--device", device.type).split()[-1])
     assert last_loss < 0.7 * math.log(4)  # a guess among the four strides gives log(4)
+
+
+def held_out_losses(*arguments):
+    return [float(loss) for loss in re.findall(r"held-out loss (\S+)", run_python(*arguments))]
+
+
+def test_engram_training_helps(device):
+    plain, engram = held_out_losses(
+        "examples/train_engram.py", "--steps=40", "--device", device.type
+    )
+    assert engram < plain - 0.1
+
+
+def test_engram_training_resumes_on_other_ranks(tmp_path):
+    script = "examples/train_engram.py", "--device=cpu", "--text=docs/attention.md"
+    run_python(*TORCHRUN, *script, "--steps=3", "--checkpoint", tmp_path)
+    resumed = held_out_losses(*script, "--steps=6", "--checkpoint", tmp_path)
+    assert resumed == pytest.approx(held_out_losses(*script, "--steps=6"), abs=2e-3)

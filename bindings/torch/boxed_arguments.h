@@ -17,8 +17,12 @@ class BoxedArguments {
 
   const void* c_struct() const { return struct_.data(); }
 
-  // The first tensor's. The library checks the rest against it.
-  seamops_device device() const { return tensor_count_ > 0 ? tensors_[0].device : SEAMOPS_CPU; }
+  // A GPU if any tensor is on one. The library checks that they agree.
+  seamops_device device() const {
+    seamops_device device = SEAMOPS_CPU;
+    for (size_t i = 0; i < tensor_count_ && device == SEAMOPS_CPU; ++i) device = tensors_[i].device;
+    return device;
+  }
 
  private:
   void take(const Field& field, StableIValue boxed);

@@ -53,6 +53,8 @@ std::vector<int64_t> gpus_in_use() {
   return indices;
 }
 
+bool defer_faults(bool on) { return seamops_defer_faults(on ? 1 : 0) != 0; }
+
 std::string info() {
   const char* json = nullptr;
   raise_unless_ok(seamops_info(&json));
@@ -102,12 +104,14 @@ Workspace::Workspace(seamops_device device, size_t bytes) {
 STABLE_TORCH_LIBRARY_FRAGMENT(seamops, library) {
   seamops_set_parallel_for(parallel_for_on_torch_threads);
   library.def("_check_faults(int device) -> ()");
+  library.def("_defer_faults(bool on) -> bool");
   library.def("_gpus_in_use() -> int[]");
   library.def("_info() -> str");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(seamops, CompositeExplicitAutograd, library) {
   library.impl("_check_faults", TORCH_BOX(&check_faults));
+  library.impl("_defer_faults", TORCH_BOX(&defer_faults));
   library.impl("_gpus_in_use", TORCH_BOX(&gpus_in_use));
   library.impl("_info", TORCH_BOX(&info));
 }

@@ -118,6 +118,10 @@ SEAMOPS_API void seamops_fault_record_destroy(seamops_fault_record* record);
 SEAMOPS_API seamops_status seamops_fault_record_take(seamops_fault_record* record,
                                                      seamops_fault* fault);
 
+/* While this is on, the calling thread's calls leave a noted fault where it is and do their work: a
+ * rank must not stop halfway through an exchange. Returns the previous setting. */
+SEAMOPS_API int32_t seamops_defer_faults(int32_t on);
+
 /* ---- CPU threads ---- */
 
 typedef void (*seamops_range_task)(int64_t begin, int64_t end, void* context);

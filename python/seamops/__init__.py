@@ -3,15 +3,22 @@
 import importlib
 from types import ModuleType
 
+from seamops import engram, optim
 from seamops._attention import qkv_norm_rope_cache
+from seamops._embedding import embedding_fetch, embedding_grad, ngram_hash
 from seamops._jagged import dense_to_jagged, jagged_to_dense, lengths_to_offsets
 from seamops._moe import Routing, moe_combine, moe_dispatch, moe_dispatch_fp8, moe_route
 from seamops._runtime import check_faults, info, synchronize
+from seamops.engram import EngramTable
 
 __all__ = [
+    "EngramTable",
     "Routing",
     "check_faults",
     "dense_to_jagged",
+    "embedding_fetch",
+    "embedding_grad",
+    "engram",
     "info",
     "jagged_to_dense",
     "lengths_to_offsets",
@@ -19,6 +26,8 @@ __all__ = [
     "moe_dispatch",
     "moe_dispatch_fp8",
     "moe_route",
+    "ngram_hash",
+    "optim",
     "qkv_norm_rope_cache",
     "synchronize",
 ]

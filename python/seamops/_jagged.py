@@ -70,7 +70,7 @@ def jagged_to_dense(
             f"jagged_to_dense: max_lengths is {max_lengths}, expected {count} lengths of at least 0"
         )
     assert levels[0] is not None
-    shape = (torch.sym_max(levels[0].numel() - 1, 0), *lengths, *values.shape[1:2])
+    shape: tuple[Any, ...] = (torch.sym_max(levels[0].numel() - 1, 0), *lengths, *values.shape[1:2])
     return _convert(True, shape, values, levels, padding_value, op, other)
 
 

@@ -1,6 +1,8 @@
 """The build, and faults from GPU kernels."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -34,6 +36,16 @@ def synchronize(device: Device = None) -> None:
     for index in _gpus(device):
         torch.cuda.synchronize(index)
     check_faults(device)
+
+
+@contextlib.contextmanager
+def deferred_faults() -> Iterator[None]:
+    """Calls leave an earlier one's fault for later, so that a rank never quits an exchange."""
+    previous = ops._defer_faults(True)
+    try:
+        yield
+    finally:
+        ops._defer_faults(previous)
 
 
 def _gpus(device: Device) -> list[int]:

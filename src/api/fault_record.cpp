@@ -1,6 +1,7 @@
 #include "api/fault_record.h"
 
 #include <new>
+#include <utility>
 
 #include "api/boundary.h"
 #include "core/error.h"
@@ -8,6 +9,16 @@
 #include "runtime/mapped_memory.h"
 
 using namespace seamops;
+
+namespace {
+
+thread_local int32_t deferred = 0;
+
+}  // namespace
+
+bool api::faults_are_deferred() { return deferred != 0; }
+
+int32_t seamops_defer_faults(int32_t on) { return std::exchange(deferred, on); }
 
 void api::raise_no_gpu_back_end() {
   throw Error(

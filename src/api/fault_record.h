@@ -10,6 +10,8 @@ struct seamops_fault_record {
 
 namespace seamops::api {
 
+bool faults_are_deferred();
+
 [[noreturn]] void raise_no_gpu_back_end();
 
 }  // namespace seamops::api

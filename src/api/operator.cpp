@@ -21,7 +21,8 @@ FaultCell& ready_fault_cell(seamops_fault_record* record, const runtime::Stream&
     refuse("faults is for ", DeviceName{record->device}, ", expected ", DeviceName{stream.device});
   }
   if constexpr (runtime::kHasGpu) {
-    if (record->cell.is_ready() && !stream.is_capturing()) raise_recorded_fault(record->cell);
+    if (record->cell.is_ready() && !faults_are_deferred() && !stream.is_capturing())
+      raise_recorded_fault(record->cell);
   }
   return record->cell;
 }

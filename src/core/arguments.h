@@ -43,6 +43,12 @@ class Arguments : public Args {
     return tensor;
   }
 
+  // The same, but it may be in host memory whatever the device. Ask for it after the others.
+  Tensor tensor_or_host(const seamops_tensor* const& member) {
+    return member != nullptr && member->device == SEAMOPS_CPU ? Tensor(name_of(member), member)
+                                                              : tensor(member);
+  }
+
   // One of this object's own integers, which must be from `least` to `most`.
   int64_t integer(const int64_t& member, int64_t least, int64_t most = INT64_MAX) const {
     if (member < least) refuse(name_of(member), " is ", member, ", expected at least ", least);

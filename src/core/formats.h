@@ -129,6 +129,23 @@ SEAMOPS_INLINE Bits encode_byte(Float value, const ByteFormat& format) {
   return format.integer ? encode_int8<Bits>(value) : encode_fp8<Bits>(value, format);
 }
 
+SEAMOPS_INLINE float decode_fp8(uint32_t code, const ByteFormat& format) {
+  const int mantissa_bits = format.fp8.mantissa_bits;
+  const uint32_t magnitude = code & 0x7fU;
+  const uint32_t normal =
+      (magnitude << (kMantissaBits - mantissa_bits)) + bit_cast<uint32_t>(format.fp8.least_normal);
+  // As if its exponent were one more, which for a subnormal adds the least normal value.
+  const auto raised = bit_cast<float>(normal);
+  const float value =
+      magnitude >> mantissa_bits == 0 ? raised - format.fp8.least_normal : raised / 2;
+  const bool is_infinity = mantissa_bits == 2 && !format.unsigned_zero && magnitude == 0x7cU;
+  const bool is_finite = format.unsigned_zero ? code != 0x80U : value <= format.largest();
+  const uint32_t bits = is_finite     ? bit_cast<uint32_t>(value)
+                        : is_infinity ? kInfinityBits
+                                      : kNanBits;
+  return bit_cast<float>(bits | (code & 0x80U) << 24);
+}
+
 // ---- One element ----
 
 SEAMOPS_INLINE float to_float(float value) { return value; }

@@ -27,6 +27,11 @@ SEAMOPS_INLINE uint8_t mx_exponent(float amax, const ByteFormat& format) {
   return static_cast<uint8_t>(greater(exponent + 127, 0));
 }
 
+SEAMOPS_INLINE float mx_scale(uint32_t exponent) {
+  return bit_cast<float>(
+      exponent == 255 ? kNanBits : greater(exponent << kMantissaBits, 1U << (kMantissaBits - 1)));
+}
+
 SEAMOPS_INLINE float mx_reciprocal(uint8_t exponent) {
   return bit_cast<float>(exponent == 255 ? kNanBits : (254U - exponent) << kMantissaBits);
 }

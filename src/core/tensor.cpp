@@ -94,6 +94,29 @@ Tensor Tensor::unflatten(int64_t outer, int64_t inner) const {
   return split;
 }
 
+Tensor Tensor::at_address(void* data) const {
+  Tensor moved = *this;
+  moved.raw_.data = data;
+  return moved;
+}
+
+FlatRows Tensor::flat_rows(int axes) const {
+  FlatRows rows;
+  rows.first = {static_cast<char*>(raw_.data), {axes < rank() ? byte_stride(axes) : 0}, dtype()};
+  rows.dtype = dtype();
+  for (int axis = axes - 1; axis >= 0; --axis) {
+    const int last = rows.axes - 1;
+    if (size(axis) == 1) continue;
+    if (last >= 0 && byte_stride(axis) == rows.sizes[last].value() * rows.strides[last]) {
+      rows.sizes[last] = WideDivisor(rows.sizes[last].value() * size(axis));
+    } else {
+      rows.sizes[rows.axes] = WideDivisor(size(axis));
+      rows.strides[rows.axes++] = byte_stride(axis);
+    }
+  }
+  return rows;
+}
+
 const Tensor& Tensor::expect_given(std::string_view reason) const {
   if (!*this) refuse(name_, " is missing, expected a tensor", reason);
   return *this;
@@ -113,8 +136,12 @@ const Tensor& Tensor::expect_rank(int expected, std::string_view axes) const {
 
 const Tensor& Tensor::expect_shape(std::initializer_list<int64_t> sizes,
                                    std::string_view reason) const {
-  if (!expect_given().has_shape(sizes)) {
-    refuse(name_, " has shape ", shape(), ", expected ", Shape{sizes}, reason);
+  return expect_shape(Shape{sizes}, reason);
+}
+
+const Tensor& Tensor::expect_shape(Shape expected, std::string_view reason) const {
+  if (!std::ranges::equal(expect_given().shape().sizes, expected.sizes)) {
+    refuse(name_, " has shape ", shape(), ", expected ", expected, reason);
   }
   return *this;
 }

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "core/dtype.h"
+#include "core/flat_rows.h"
 #include "core/view.h"
 #include "seamops/core.h"
 
@@ -15,9 +16,26 @@ namespace seamops {
 
 // Sizes, printed as "[8, 4]".
 struct Shape {
+  explicit Shape(std::span<const int64_t> given) : sizes(given) {}
+
   std::span<const int64_t> sizes;
 };
 std::ostream& operator<<(std::ostream& out, Shape shape);
+
+// Sizes that are worked out: some of a tensor's, and one more.
+class ExtendedShape {
+ public:
+  ExtendedShape(std::span<const int64_t> leading, int64_t last) : rank_(leading.size() + 1) {
+    for (size_t i = 0; i < leading.size(); ++i) sizes_[i] = leading[i];
+    sizes_[leading.size()] = last;
+  }
+
+  Shape shape() const { return Shape({sizes_, rank_}); }
+
+ private:
+  int64_t sizes_[SEAMOPS_MAX_RANK + 1] = {};
+  size_t rank_;
+};
 
 // A device, printed as "cpu" or "gpu:0".
 struct DeviceName {
@@ -45,7 +63,7 @@ class Tensor {
   seamops_device device() const { return raw_.device; }
   int rank() const { return raw_.rank; }
   int64_t size(int axis) const { return raw_.shape[axis]; }
-  Shape shape() const { return {{raw_.shape, static_cast<size_t>(raw_.rank)}}; }
+  Shape shape() const { return Shape({raw_.shape, static_cast<size_t>(raw_.rank)}); }
   int64_t numel() const { return numel_; }
   Extent extent() const { return extent_; }
 
@@ -57,6 +75,9 @@ class Tensor {
 
   // The entries [start, start + count) along `axis`.
   Tensor slice(int axis, int64_t start, int64_t count) const;
+
+  // The same elements at another address, as a GPU may see host memory.
+  Tensor at_address(void* data) const;
 
   // With the last axis split in two, of sizes `outer` and `inner`.
   Tensor unflatten(int64_t outer, int64_t inner) const;
@@ -71,12 +92,16 @@ class Tensor {
     return view;
   }
 
+  // For kernels too. The first `axes` number the rows; with no further axis a row is one element.
+  FlatRows flat_rows(int axes) const;
+
   // Each check refuses an absent tensor too. `reason` ends the message: " like token_table".
   const Tensor& expect_given(std::string_view reason = "") const;
   const Tensor& expect_dtype(DTypeSet allowed, std::string_view reason = "") const;
   const Tensor& expect_rank(int expected, std::string_view axes) const;
   const Tensor& expect_shape(std::initializer_list<int64_t> sizes,
                              std::string_view reason = "") const;
+  const Tensor& expect_shape(Shape expected, std::string_view reason = "") const;
   void expect_absent(std::string_view reason) const;
 
  private:

@@ -107,4 +107,16 @@ struct View {
   }
 };
 
+// Of the `count` ascending indices from `first` on: the last that is at most `value`, or else the
+// first.
+template <class Index>
+SEAMOPS_INLINE Index last_at_or_before(const View<1>& ascending, Index first, Index count,
+                                       int64_t value) {
+  for (; count > 1; count -= count >> 1) {
+    const Index middle = first + (count >> 1);
+    first = ascending.index_at(middle) <= value ? middle : first;
+  }
+  return first;
+}
+
 }  // namespace seamops

@@ -43,6 +43,12 @@ SEAMOPS_INLINE int64_t vector_span(const Row& row, int64_t count) {
   return row.stride == sizeof(T) ? count & -int64_t{kLanes} : 0;
 }
 
+// The start of a row that is far from the last. The processor follows on from there by itself.
+SEAMOPS_INLINE void prefetch(const char* row, int64_t bytes) {
+  for (int64_t offset = 0; offset < lesser<int64_t>(bytes, 512); offset += 64)
+    __builtin_prefetch(row + offset);
+}
+
 inline void load_row(Row row, int64_t count, float* values) {
   with_float_type(row.dtype, [&]<class T>(T) {
     const int64_t span = vector_span<T>(row, count);

@@ -110,6 +110,12 @@ SEAMOPS_DEVICE Packed<T, kCount> pack(const Floats<kCount>& values) {
   }
 }
 
+// As an activation type that is known only at run time.
+template <int kCount>
+SEAMOPS_DEVICE void store_as(char* address, DType dtype, const Floats<kCount>& values) {
+  with_activation_type(dtype, [&]<class T>(T) { store(address, pack<T>(values)); });
+}
+
 // kCount elements of an activation type known only at run time, asked for but not looked at, so
 // that their latency overlaps that of later loads. The address is aligned as for Packed.
 template <int kCount>

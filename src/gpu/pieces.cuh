@@ -50,8 +50,8 @@ void with_piece_bytes(int bytes, Body body) {
 }
 
 // The bytes from one piece of kCount elements to the next. Only single elements can be strided.
-template <class T, int kCount, int kRank>
-SEAMOPS_DEVICE int64_t piece_stride(const View<kRank>& view) {
+template <class T, int kCount, class Rows>
+SEAMOPS_DEVICE int64_t piece_stride(const Rows& view) {
   return kCount > 1 ? kCount * sizeof(T) : view.element_stride();
 }
 

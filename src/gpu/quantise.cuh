@@ -1,4 +1,4 @@
-// Rounding and saturating chunks to 8-bit types.
+// Rounding and saturating chunks to 8-bit types, and widening them again.
 #pragma once
 
 #include <cstdint>
@@ -75,6 +75,30 @@ SEAMOPS_DEVICE Packed<uint8_t, kCount> quantise_e4m3(const Floats<kCount>& value
       packed.word[i] = encode_four<DType::e4m3fn>(values.value + 4 * i, format);
   }
   return packed;
+}
+
+template <int kCount>
+SEAMOPS_DEVICE Floats<kCount> decode(const Packed<uint8_t, kCount>& codes,
+                                     [[maybe_unused]] DType dtype, const ByteFormat& format) {
+  Floats<kCount> values;
+#if SEAMOPS_SM >= 89
+  if constexpr (kCount > 1) {
+    if (dtype == DType::e4m3fn) {
+      Packed<Float16, kCount> halves;
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i) {
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+            : "=r"(halves.word[i])
+            : "h"(static_cast<uint16_t>(codes.word[i / 2] >> i % 2 * 16)));
+      }
+      return unpack(halves);
+    }
+  }
+#endif
+#pragma unroll
+  for (int i = 0; i < kCount; ++i)
+    values[i] = decode_fp8(codes.word[i / 4] >> i % 4 * 8 & 0xffU, format);
+  return values;
 }
 
 // With one branch on the type for all the chunks.

@@ -17,4 +17,13 @@ void* allocate_mapped(size_t bytes) {
 
 void free_mapped(void* memory) noexcept { static_cast<void>(vendor::free_mapped(memory)); }
 
+void* address_on_gpu(const void* host) noexcept {
+  void* mapped = nullptr;
+  if (SEAMOPS_VENDOR(HostGetDevicePointer)(&mapped, const_cast<void*>(host), 0) ==
+      SEAMOPS_VENDOR(Success))
+    return mapped;
+  static_cast<void>(SEAMOPS_VENDOR(GetLastError)());
+  return nullptr;
+}
+
 }  // namespace seamops::runtime

@@ -9,4 +9,7 @@ namespace seamops::runtime {
 void* allocate_mapped(size_t bytes);
 void free_mapped(void* memory) noexcept;
 
+// Where the current GPU sees this host address, or null if it is not pinned.
+void* address_on_gpu(const void* host) noexcept;
+
 }  // namespace seamops::runtime

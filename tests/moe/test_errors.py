@@ -1,20 +1,15 @@
 """Bad arguments and bad index values."""
 
 import dataclasses
-import re
 
 import pytest
 import torch
 
 import seamops
 from seamops._kit.moe.case import Case
-from support import raises_fault
+from support import raises_fault, refused
 
 CASE = Case(8, 16, top_k=2, experts=4)
-
-
-def refused(message):
-    return pytest.raises(RuntimeError, match=re.escape(message))
 
 
 @pytest.mark.parametrize(

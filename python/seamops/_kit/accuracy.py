@@ -50,6 +50,11 @@ def bits(tensor: Tensor) -> Tensor:
     return tensor.view(integers[tensor.element_size()])
 
 
+def with_one_nan(tensor: Tensor) -> Tensor:
+    """Which NaN arithmetic gives is up to the processor."""
+    return torch.where(tensor.isnan(), torch.nan, tensor)
+
+
 def check_same_bits(name: str, actual: Tensor, expected: Tensor) -> None:
     _require_shape(name, actual, expected)
     _require(name, bits(actual) == bits(expected), bits(actual), bits(expected), bits(expected))

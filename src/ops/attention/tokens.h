@@ -96,10 +96,7 @@ struct Tokens {
     int64_t end = starts.index_at(guess + 1);
     int64_t length = lengths.index_at(guess);
     if (t < start || t >= end) {
-      int64_t request = 0;  // the last one that starts at or before t
-      for (int64_t span = requests; span > 1; span -= span / 2) {
-        if (starts.index_at(request + span / 2) <= t) request += span / 2;
-      }
+      const int64_t request = last_at_or_before(starts, int64_t{0}, requests, t);
       start = starts.index_at(request);
       end = starts.index_at(request + 1);
       length = lengths.index_at(request);

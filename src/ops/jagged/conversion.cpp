@@ -1,7 +1,6 @@
 // The C functions of dense_to_jagged and jagged_to_dense.
 #include "ops/jagged/conversion.h"
 
-#include <algorithm>
 #include <array>
 
 #include "api/operator.h"
@@ -64,11 +63,8 @@ const Tensor& check_operand(int32_t op, const Tensor& other, const Tensor& weigh
   if (!operand) return operand;
   source.expect_dtype(kActivationTypes, " with an op");
   operand.expect_dtype({source.dtype()}, " like the result");
-  const Shape shape = (fused ? out : source).shape();
-  if (!std::ranges::equal(operand.shape().sizes, shape.sizes)) {
-    refuse(operand.name(), " has shape ", operand.shape(), ", expected ", shape, " like the ",
-           fused ? "result" : "input");
-  }
+  operand.expect_shape((fused ? out : source).shape(),
+                       fused ? " like the result" : " like the input");
   return operand;
 }
 

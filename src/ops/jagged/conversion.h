@@ -30,16 +30,6 @@ struct Level {
   int64_t children = 0;      // the next level's sequences, or the rows of the values
   int64_t length = 0;        // of this level's dense axis
   WideDivisor rows_in_step;  // the dense rows under one step along that axis
-
-  // The last of `among` that starts at or before `child`, or else the first.
-  SEAMOPS_INLINE int32_t find(int64_t child, Sequences among) const {
-    int32_t sequence = among.first;
-    for (int32_t span = among.count; span > 1; span -= span >> 1) {
-      const int32_t middle = sequence + (span >> 1);
-      sequence = offsets.index_at(middle) <= child ? middle : sequence;
-    }
-    return sequence;
-  }
 };
 
 // The axes B, L1 to L5 and D. A tensor of values uses the first and the last.
@@ -157,7 +147,8 @@ struct Conversion {
     for (int l = depth - 1; l >= 0; --l) {
       const Level& at = level[l];
       if (at.sequences == 0) return match;
-      const int32_t sequence = at.find(child, l == depth - 1 ? among : Sequences{0, at.sequences});
+      const auto [first, count] = l == depth - 1 ? among : Sequences{0, at.sequences};
+      const int32_t sequence = last_at_or_before(at.offsets, first, count, child);
       const int64_t start = at.offsets.index_at(sequence);
       const int64_t end = at.offsets.index_at(sequence + 1);
       const bool in_sequence = start >= 0 && start <= child && child < end;

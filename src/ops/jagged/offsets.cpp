@@ -1,7 +1,6 @@
 // The C functions of lengths_to_offsets, and its CPU kernel.
 #include "ops/jagged/offsets.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "api/operator.h"
@@ -39,29 +38,18 @@ struct LengthsToOffsets {
   static OffsetsPlan check(Arguments<Args>& args) {
     const Tensor lengths = args.tensor(args.lengths);
     const Tensor out = args.tensor(args.out);
-    OffsetsPlan plan;
-    plan.rows = count_rows(lengths);
-    plan.last_axis = lengths.rank() - 1;
-    plan.count = lengths.size(plan.last_axis);
-    int64_t sizes[OffsetsPlan::kRank];
-    for (int axis = 0; axis < lengths.rank(); ++axis) {
-      sizes[axis] = lengths.size(axis) + (axis == plan.last_axis ? 1 : 0);
-      plan.sizes[axis] = WideDivisor(sizes[axis]);
-    }
+    const int64_t rows = count_rows(lengths);
+    const int last = lengths.rank() - 1;
     out.expect_dtype({lengths.dtype()}, " like lengths");
-    if (const Shape shape{{sizes, lengths.shape().sizes.size()}};
-        !std::ranges::equal(out.shape().sizes, shape.sizes)) {
-      refuse("out has shape ", out.shape(), ", expected ", shape);
-    }
+    out.expect_shape(
+        ExtendedShape(lengths.shape().sizes.first(last), lengths.size(last) + 1).shape());
     expect_disjoint({&out}, {&lengths});
-    plan.lengths = lengths.view<OffsetsPlan::kRank>();
-    plan.out = out.view<OffsetsPlan::kRank>();
-    return plan;
+    return {rows, lengths.size(last), lengths.flat_rows(last), out.flat_rows(last)};
   }
 
   static void run_on_cpu(const OffsetsPlan& plan, void* /*workspace*/) {
     for (int64_t row = 0; row < plan.rows; ++row) {
-      const View<1> lengths = plan.row_of(plan.lengths, row);
+      const View<1> lengths = plan.lengths[row];
       uint64_t sum = 0;
       raise_first_fault(kFaultRules, plan.count, [&](int64_t i) {
         const int64_t length = lengths.index_at(i);
@@ -69,8 +57,8 @@ struct LengthsToOffsets {
       });
     }
     for (int64_t row = 0; row < plan.rows; ++row) {
-      const View<1> lengths = plan.row_of(plan.lengths, row);
-      const View<1> out = plan.row_of(plan.out, row);
+      const View<1> lengths = plan.lengths[row];
+      const View<1> out = plan.out[row];
       int64_t sum = 0;
       out.set_index(sum, 0);
       for (int64_t i = 0; i < plan.count; ++i) out.set_index(sum += lengths.index_at(i), i + 1);

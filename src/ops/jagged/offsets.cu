@@ -39,8 +39,8 @@ __global__ __launch_bounds__(OffsetsGrid::kMostThreads) void scan_tiles(
   gpu::await_predecessor();
   for (int64_t block = blockIdx.x; block < plan.rows * tiles.per_row.value(); block += gridDim.x) {
     const auto [row, tile] = tiles.per_row.divide(block);
-    const View<1> source = plan.row_of(plan.lengths, row);
-    const View<1> out = plan.row_of(plan.out, row);
+    const View<1> source = plan.lengths[row];
+    const View<1> out = plan.out[row];
     const int64_t end = lesser((tile + 1) * tiles.lengths, plan.count);
     Sum earlier = 0;
     if (!kOnlySums && tile > 0)

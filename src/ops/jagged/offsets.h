@@ -3,9 +3,8 @@
 
 #include <cstdint>
 
-#include "core/divisor.h"
 #include "core/fault.h"
-#include "core/view.h"
+#include "core/flat_rows.h"
 #include "runtime/stream.h"
 
 namespace seamops::jagged {
@@ -13,24 +12,10 @@ namespace seamops::jagged {
 enum LengthRule : int32_t { kLengthNegative, kSumOverflows };
 
 struct OffsetsPlan {
-  static constexpr int kRank = SEAMOPS_MAX_RANK;
-
   int64_t rows = 0;
   int64_t count = 0;  // of lengths in a row
-  int32_t last_axis = 0;
-  WideDivisor sizes[kRank];
-  View<kRank> lengths;
-  View<kRank> out;
-
-  SEAMOPS_INLINE View<1> row_of(const View<kRank>& view, int64_t row) const {
-    View<1> line{view.data, {view.stride[last_axis]}, view.dtype};
-    for (int axis = last_axis - 1; axis >= 0; --axis) {
-      const auto [rest, index] = sizes[axis].divide(row);
-      line.data += index * view.stride[axis];
-      row = rest;
-    }
-    return line;
-  }
+  FlatRows lengths;
+  FlatRows out;
 
   // Sums are unsigned, so that they may wrap after the fault that says so.
   SEAMOPS_INLINE Fault fault_of(int64_t position, int64_t length, uint64_t sum_before) const {

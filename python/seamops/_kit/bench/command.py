@@ -99,6 +99,8 @@ def _report(
     )
     console.print(_table([row for _, row in rows]))
     for _, row in rows:
+        if row.remarks:
+            console.print(Text(f"{row.name}: {row.remarks}"))
         for peer, reason in row.failures.items():
             console.print(Text(f"{peer} failed on {row.name}: {reason}"))
     if json_path is None:

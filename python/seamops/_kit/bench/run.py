@@ -27,6 +27,7 @@ class Row:
     us: dict[str, float] = field(default_factory=dict)
     us_behind_matmul: dict[str, float] = field(default_factory=dict)
     host_us: float | None = None
+    remarks: str | None = None
     failures: dict[str, str] = field(default_factory=dict)
 
     def share(self, contender: str = "seamops") -> float:
@@ -58,6 +59,7 @@ def measure(
     floor_bytes = workload.floor_bytes(first)
     count = min(max(_ROTATING_BYTES // floor_bytes + 1, 2), _MOST_SETS)
     sets = [first, *map(workload.make_inputs, range(1, count))]
+    copy_rate = workload.link_rate() if workload.link_rate else copy_rate
     row = Row(workload.name, workload.target, floor_bytes, floor_bytes / copy_rate)
 
     if "compile" not in skip:
@@ -77,6 +79,8 @@ def measure(
             row.us_behind_matmul[name] = _behind_matmul(calls, sets, workload.matmul_feeds, device)
             if name == "seamops":
                 row.host_us = timing.host_time(calls[0], device)
+    if workload.remarks is not None:
+        row.remarks = workload.remarks(first, row.us["seamops"])
     return row
 
 

@@ -42,6 +42,8 @@ class Workload:
     contenders: dict[str, Contender]  # "seamops" first
     matmul_feeds: str | None = None  # at decode sizes, the input that a model's matmul would write
     syncing: tuple[str, ...] = ()  # contenders that sync with the host, so fit in no graph
+    link_rate: Callable[[], float] | None = None  # for the floor, if the bytes cross a slower link
+    remarks: Callable[[Inputs, float], str] | None = None  # given seamops' time
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import seamops
@@ -22,13 +21,8 @@ def verify(
     for key, result in actual.items():
         wanted = expected[key]
         if args.get("op") is not None:
-            result, wanted = _with_one_nan(result), _with_one_nan(wanted)
+            result, wanted = accuracy.with_one_nan(result), accuracy.with_one_nan(wanted)
         if key != "out":
             # Autograd adds the reference's gradient to zeros, which loses the sign of a zero.
             result, wanted = result + 0, wanted + 0
         accuracy.check_same_bits(key if key == "out" else f"the gradient of {key}", result, wanted)
-
-
-def _with_one_nan(tensor: Tensor) -> Tensor:
-    """Which NaN arithmetic gives is up to the processor."""
-    return torch.where(tensor.isnan(), torch.nan, tensor)

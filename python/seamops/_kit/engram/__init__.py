@@ -1,0 +1,1 @@
+"""References, checks and workloads for Engram tables."""

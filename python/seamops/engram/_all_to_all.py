@@ -1,0 +1,113 @@
+"""The collective transport. The kernels do the work; this orders them and calls the collectives."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from seamops._embedding import embedding_fetch, embedding_grad, scaled_embedding_grad
+from seamops._operator import Operator
+from seamops._runtime import check_faults, deferred_faults
+from seamops.engram._fetch import Fetch, Gradient
+from seamops.engram._shard import Sharding
+
+_bucket = Operator("embedding_bucket")
+
+
+@dataclass
+class _Exchange:
+    group: Any
+    own_rows: int
+    places: Tensor  # for each id, its slot among this rank's requests
+    sources: Tensor | None  # with a fixed size: for each slot, its distinct id's number
+    asked: list[int]  # how many slots this rank sends each rank
+    served: list[int]  # and gets from each
+    served_ids: Tensor
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(filter(torch.is_tensor, (self.places, self.sources, self.served_ids)))  # type: ignore[arg-type]
+
+    def send_back(self, grad: Tensor, scale: float) -> Gradient:
+        slots = sum(self.asked)
+        with deferred_faults():
+            sums = embedding_grad(grad, self.places, slots)[0]
+            sums = sums[:slots] if self.sources is None else embedding_fetch(sums, self.sources)
+            received = _all_to_all(sums, self.asked, self.served, self.group)
+            return scaled_embedding_grad(received, self.served_ids, self.own_rows, scale)
+
+
+def fetch(
+    sharding: Sharding,
+    weight: Tensor,
+    scales: Tensor | None,
+    out_dtype: torch.dtype,
+    capacity: int | None,
+    ids: Tensor,
+) -> Fetch:
+    group, ranks = sharding.group, sharding.ranks
+    slots = ids.numel() if capacity is None else ranks * capacity
+    requests, counts, places = (
+        ids.new_empty(size, dtype=torch.int64) for size in (slots, ranks, ids.shape)
+    )
+    sources = None if capacity is None else torch.empty_like(requests)
+    fault = None
+    with deferred_faults():
+        try:
+            _bucket(ids, sharding.num_rows, capacity, False, requests, counts, places, sources)
+        except RuntimeError as error:
+            # A bad value on a CPU. The others are waiting, so go on with it as padding.
+            _bucket(ids, sharding.num_rows, capacity, True, requests, counts, places, sources)
+            fault = error
+
+        if capacity is not None:
+            asked = served = [capacity] * ranks
+        else:
+            theirs = _all_to_all(counts, [1] * ranks, [1] * ranks, group)
+            asked, served = torch.stack((counts, theirs)).tolist()
+            fault = fault or _recorded_fault(ids.device)
+        served_ids = _all_to_all(requests[: sum(asked)], asked, served, group)
+
+        if scales is None:
+            sent = embedding_fetch(weight, served_ids, out_dtype=out_dtype)
+            rows = embedding_fetch(_all_to_all(sent, served, asked, group), places)
+        else:
+            packed = _all_to_all(_pack(weight, scales, served_ids), served, asked, group)
+            codes, their_scales = _unpack(packed, weight, scales)
+            rows = embedding_fetch(codes, places, scales=their_scales, out_dtype=out_dtype)
+    return Fetch(
+        rows, _Exchange(group, len(weight), places, sources, asked, served, served_ids), fault
+    )
+
+
+def _recorded_fault(device: torch.device) -> RuntimeError | None:
+    try:
+        check_faults(device)
+    except RuntimeError as fault:
+        return fault
+    return None
+
+
+def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
+    out = rows.new_empty(sum(received), *rows.shape[1:])
+    dist.all_to_all_single(out, rows, received, sent, group)
+    return out
+
+
+def _pack(weight: Tensor, scales: Tensor, ids: Tensor) -> Tensor:
+    """fp8 rows travel as they are, each followed by its scales. As bytes, which gloo insists on."""
+    pitch = _aligned(weight.shape[1]) + _aligned(scales.shape[1] * scales.element_size())
+    packed = ids.new_empty(len(ids), pitch, dtype=torch.uint8)
+    for table, part in zip((weight, scales), _unpack(packed, weight, scales), strict=True):
+        embedding_fetch(table.view(torch.uint8), ids, out=part.view(torch.uint8))
+    return packed
+
+
+def _unpack(packed: Tensor, weight: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    after = packed[:, _aligned(weight.shape[1]) :].view(scales.dtype)
+    return packed[:, : weight.shape[1]].view(weight.dtype), after[:, : scales.shape[1]]
+
+
+def _aligned(size: int) -> int:
+    return -(-size // 8) * 8

@@ -1,0 +1,97 @@
+"""A fetch in flight, and the side stream that it runs on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from seamops._embedding import scaled_embedding_grad
+
+Gradient = tuple[Tensor, Tensor, Tensor]  # as `embedding_grad` gives it
+
+
+class Route(Protocol):
+    """The way that a fetch's rows came, for its gradient to go back."""
+
+    def tensors(self) -> tuple[Tensor, ...]: ...
+
+    def send_back(self, grad: Tensor, scale: float) -> Gradient: ...
+
+
+@dataclass
+class LocalRoute:
+    ids: Tensor
+    num_rows: int
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.ids,)
+
+    def send_back(self, grad: Tensor, scale: float) -> Gradient:
+        return scaled_embedding_grad(grad, self.ids, self.num_rows, scale)
+
+
+class Fetch:
+    """Rows on their way, from `EngramTable.fetch`."""
+
+    def __init__(
+        self, rows: Tensor, route: Route | None, fault: RuntimeError | None = None
+    ) -> None:
+        self._rows, self._route, self._fault = rows, route, fault
+        self._table: object = None
+        self._done: torch.cuda.Event | None = None
+
+    def wait(self) -> Tensor:
+        """The rows, for use on the current stream.
+
+        Raises:
+            RuntimeError: once, if an id was bad. After that the rows come, with zeros for it.
+        """
+        self._join()
+        fault, self._fault = self._fault, None
+        if fault is not None:
+            raise fault
+        return self._rows
+
+    def _join(self) -> None:
+        if self._done is None:
+            return
+        stream = torch.cuda.current_stream(self._rows.device)
+        stream.wait_event(self._done)
+        for tensor in (self._rows, *(self._route.tensors() if self._route else ())):
+            tensor.record_stream(stream)
+
+
+class SideStream:
+    """Runs fetches in order, after what the caller's stream has been given so far."""
+
+    def __init__(self) -> None:
+        self._stream: torch.cuda.Stream | None = None
+        self._is_captured = False
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return SideStream, ()  # a copy of a table has a stream of its own
+
+    def start(self, fetch: Callable[[Tensor], Fetch], ids: Tensor, *read: Tensor | None) -> Fetch:
+        if self._stream is None or self._stream.device != ids.device:
+            # A high priority gets the fetch an SM as soon as a long kernel frees one.
+            self._stream = torch.cuda.Stream(ids.device, priority=-1)
+        ids = ids.clone()  # the caller may overwrite its own at once
+        self._stream.wait_stream(torch.cuda.current_stream(ids.device))
+        self._is_captured = torch.cuda.is_current_stream_capturing()
+        for tensor in (ids, *read):
+            if tensor is not None and tensor.is_cuda:
+                tensor.record_stream(self._stream)
+        with torch.cuda.stream(self._stream):
+            started = fetch(ids)
+            started._done = self._stream.record_event()
+        return started
+
+    def join(self) -> None:
+        """Puts what the caller does next after every fetch so far. A graph orders only its own."""
+        if (
+            self._stream is not None
+            and self._is_captured == torch.cuda.is_current_stream_capturing()
+        ):
+            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)

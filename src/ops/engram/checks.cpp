@@ -1,0 +1,47 @@
+#include "ops/engram/checks.h"
+
+#include "core/error.h"
+#include "runtime/device.h"
+#include "runtime/mapped_memory.h"
+
+namespace seamops::engram {
+
+Ids check_ids(const Tensor& ids, int64_t rows) {
+  return {ids.expect_dtype(kIndexTypes).numel(), rows, ids.flat_rows(ids.rank())};
+}
+
+void expect_sortable(const Tensor& ids) {
+  constexpr int64_t kMostIds = int64_t{1} << 30;
+  if (ids.expect_given().numel() > kMostIds)
+    refuse("ids has shape ", ids.shape(), ", expected at most 2^30 of them");
+}
+
+void raise_id_fault(const FaultRule* rules, const Ids& ids) {
+  raise_first_fault(rules, ids.count, [&](int64_t i) { return ids.fault_of(i, ids[i]); });
+}
+
+void expect_named_dtype(const Tensor& out, seamops_dtype out_dtype) {
+  const auto dtype = static_cast<DType>(out_dtype);
+  if (dtype != DType::none && out.expect_given().dtype() != dtype) {
+    refuse(out.name(), " has dtype ", out.dtype(), ", expected out_dtype, ", dtype);
+  }
+}
+
+Tensor reachable_from(seamops_device device, const Tensor& tensor) {
+  if (tensor.numel() == 0 || tensor.device() == device) return tensor;
+  if constexpr (runtime::kHasGpu) {
+    const runtime::DeviceGuard guard(device);
+    char* const data = tensor.view<1>().data;
+    const auto [begin, end] = tensor.extent();
+    const int64_t last = end - 1 - reinterpret_cast<intptr_t>(data);
+    char* const mapped = static_cast<char*>(runtime::address_on_gpu(data));
+    if (mapped != nullptr && runtime::address_on_gpu(data + last) == mapped + last &&
+        runtime::address_on_gpu(data + last - (end - 1 - begin)) != nullptr) {
+      return tensor.at_address(mapped);
+    }
+  }
+  refuse(tensor.name(), " is on cpu and not pinned, expected ", DeviceName{device},
+         " or pinned memory");
+}
+
+}  // namespace seamops::engram

@@ -1,0 +1,22 @@
+// Checks that several Engram operators make.
+#pragma once
+
+#include "core/tensor.h"
+#include "ops/engram/ids.h"
+
+namespace seamops::engram {
+
+Ids check_ids(const Tensor& ids, int64_t rows);
+
+// Sorting numbers them in 32 bits.
+void expect_sortable(const Tensor& ids);
+
+void raise_id_fault(const FaultRule* rules, const Ids& ids);
+
+void expect_named_dtype(const Tensor& out, seamops_dtype out_dtype);
+
+// The tensor at the address where kernels on `device` find it. Refuses host memory that is not
+// pinned.
+Tensor reachable_from(seamops_device device, const Tensor& tensor);
+
+}  // namespace seamops::engram

@@ -1,0 +1,121 @@
+// ngram_hash. CPU and GPU kernels share all of its arithmetic.
+#pragma once
+
+#include <cstdint>
+
+#include "core/fault.h"
+#include "core/flat_rows.h"
+#include "runtime/stream.h"
+
+namespace seamops::engram {
+
+enum HashRule : int32_t {
+  kTokenPastMap,
+  kHistoryPastMap,
+  kOffsetDecreases,
+  kOffsetPastTokens,
+  kSizeBelowOne
+};
+
+struct HashPlan {
+  int64_t count = 0;  // of tokens
+  int64_t sequences = 0;
+  int32_t orders = 0;  // N
+  int32_t heads = 0;
+  int64_t pad_id = 0;
+  int64_t vocabulary = 0;
+  WideDivisor length;  // of a sequence, with no offsets
+  FlatRows tokens;
+  FlatRows out;
+  View<1> multipliers;
+  View<2> sizes;
+  View<1> token_map;
+  View<1> offsets;
+  View<2> history;
+
+  // Writes token t's ids for the heads [first_head, end_head), and returns any fault of its tokens.
+  SEAMOPS_INLINE Fault hash(int64_t t, int first_head, int end_head) const {
+    const Place place = place_of(t);
+    const View<1> ids = out[t];
+    Window window{.ended = place.sequence < 0};
+    uint64_t mix = next_term(window, place, t, 0);
+    uint64_t first_id = 0;
+    for (int k = 1; k < orders; ++k) {
+      mix ^= next_term(window, place, t, k);
+      for (int head = 0; head < heads; ++head) {
+        const int64_t size = greater<int64_t>(element_at<int64_t>(sizes.at(k - 1, head)), 0);
+        if (head >= first_head && head < end_head) {
+          const int64_t remainder = static_cast<int64_t>(mix) % greater<int64_t>(size, 1);
+          const uint64_t id = first_id + (remainder < 0 ? remainder + size : remainder);
+          element_at<uint64_t>(ids.at((k - 1) * heads + head)) =
+              place.sequence >= 0 && size > 0 ? id : ~uint64_t{0};
+        }
+        first_id += size;
+      }
+    }
+    return window.fault;
+  }
+
+  // find_fault(i), over every i below this, looks at the sizes and the offsets.
+  SEAMOPS_INLINE int64_t check_count() const {
+    return greater<int64_t>((orders - 1) * heads, offsets ? sequences + 1 : 0);
+  }
+
+  SEAMOPS_INLINE Fault find_fault(int64_t i) const {
+    if (offsets && i <= sequences) {
+      const int64_t least = i > 0 ? greater<int64_t>(offsets.index_at(i - 1), 0) : 0;
+      const int64_t offset = offsets.index_at(i);
+      if (offset > count) return {kOffsetPastTokens, i, offset, count};
+      if (offset < least && least <= count) return {kOffsetDecreases, i, offset, least};
+    }
+    if (i >= (orders - 1) * heads) return {};
+    const int64_t size = sizes.index_at(i / heads, i % heads);
+    return size < 1 ? Fault{kSizeBelowOne, i, size, 1} : Fault{};
+  }
+
+ private:
+  struct Place {
+    int64_t sequence;  // negative for a token outside them all
+    int64_t index;
+  };
+
+  // How far a walk back from a token has come.
+  struct Window {
+    bool ended;
+    Fault fault = {};
+  };
+
+  SEAMOPS_INLINE Place place_of(int64_t t) const {
+    if (!offsets) return {length.divide(t).quotient, length.divide(t).remainder};
+    if (sequences == 0) return {-1, 0};
+    const int64_t sequence = last_at_or_before(offsets, int64_t{0}, sequences, t);
+    const int64_t start = offsets.index_at(sequence);
+    return start >= 0 && start <= t && t < offsets.index_at(sequence + 1)
+               ? Place{sequence, t - start}
+               : Place{-1, 0};
+  }
+
+  // The token k places back, mapped, times its multiplier. One past the map counts as pad_id.
+  SEAMOPS_INLINE uint64_t next_term(Window& window, Place place, int64_t t, int k) const {
+    const bool is_history = k > place.index;
+    const int64_t column = orders - 1 + place.index - k;
+    int64_t token = -1;
+    if (!window.ended && !is_history) token = tokens[t - k].index_at();
+    if (!window.ended && is_history && history) token = history.index_at(place.sequence, column);
+    window.ended = token < 0;
+    const bool is_past_map = token_map && token >= vocabulary;
+    if (is_past_map) {
+      window.fault = is_history ? Fault{kHistoryPastMap, place.sequence * (orders - 1) + column,
+                                        token, vocabulary}
+                                : Fault{kTokenPastMap, t - k, token, vocabulary};
+    }
+    if (window.ended || is_past_map) token = pad_id;
+    return static_cast<uint64_t>(token_map ? token_map.index_at(token) : token) *
+           element_at<uint64_t>(multipliers.at(k));
+  }
+};
+
+// hash.cu
+void launch_hash(const HashPlan& plan, const runtime::Stream& stream, FaultSink faults);
+
+}  // namespace seamops::engram

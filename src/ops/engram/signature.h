@@ -1,0 +1,90 @@
+// Each Engram operator's fields, in the order of its C struct and its Python signature.
+#pragma once
+
+#include "core/signature.h"
+#include "seamops/engram.h"
+
+namespace seamops::engram {
+
+inline constexpr const char* kRules[] = {"sgd", "row_wise_adagrad", "sparse_adam"};
+
+namespace ngram_hash {
+using Args = seamops_ngram_hash_args;
+inline constexpr Field kFields[] = {
+    SEAMOPS_FIELD(input, tokens),      SEAMOPS_FIELD(input, multipliers),
+    SEAMOPS_FIELD(input, table_sizes), SEAMOPS_FIELD(integer, pad_id),
+    SEAMOPS_FIELD(input, token_map),   SEAMOPS_FIELD(input, offsets),
+    SEAMOPS_FIELD(input, history),     SEAMOPS_FIELD(output, out),
+};
+inline constexpr Signature kSignature = SEAMOPS_SIGNATURE(ngram_hash, out);
+}  // namespace ngram_hash
+
+namespace embedding_fetch {
+using Args = seamops_embedding_fetch_args;
+inline constexpr Field kFields[] = {
+    SEAMOPS_FIELD(input, table),     SEAMOPS_FIELD(input, ids),  SEAMOPS_FIELD(input, scales),
+    SEAMOPS_FIELD(dtype, out_dtype), SEAMOPS_FIELD(output, out),
+};
+inline constexpr Signature kSignature = SEAMOPS_SIGNATURE(embedding_fetch, out);
+}  // namespace embedding_fetch
+
+namespace embedding_fetch_shards {
+using Args = seamops_embedding_fetch_shards_args;
+inline constexpr Field kFields[] = {
+    SEAMOPS_FIELD(input, table),     SEAMOPS_FIELD(input, ids),        SEAMOPS_FIELD(input, scales),
+    SEAMOPS_FIELD(input, addresses), SEAMOPS_FIELD(integer, num_rows), SEAMOPS_FIELD(output, out),
+};
+inline constexpr Signature kSignature = SEAMOPS_SIGNATURE(embedding_fetch_shards, out);
+}  // namespace embedding_fetch_shards
+
+namespace embedding_grad {
+using Args = seamops_embedding_grad_args;
+inline constexpr Field kFields[] = {
+    SEAMOPS_FIELD(input, grad),
+    SEAMOPS_FIELD(input, ids),
+    SEAMOPS_FIELD(integer, num_rows),
+    SEAMOPS_FIELD(dtype, out_dtype),
+    SEAMOPS_FIELD(real, scale, .default_value = 1),
+    SEAMOPS_FIELD(output, grad_rows),
+    SEAMOPS_FIELD(output, row_ids),
+    SEAMOPS_FIELD(output, count),
+};
+inline constexpr Signature kSignature = SEAMOPS_SIGNATURE(embedding_grad, count);
+}  // namespace embedding_grad
+
+namespace embedding_bucket {
+using Args = seamops_embedding_bucket_args;
+inline constexpr Field kFields[] = {
+    SEAMOPS_FIELD(input, ids),
+    SEAMOPS_FIELD(integer, num_rows),
+    SEAMOPS_FIELD(optional_integer, max_ids_per_rank),
+    SEAMOPS_FIELD(flag, lenient),
+    SEAMOPS_FIELD(output, requests),
+    SEAMOPS_FIELD(output, counts),
+    SEAMOPS_FIELD(output, places),
+    SEAMOPS_FIELD(output, sources),
+};
+inline constexpr Signature kSignature = SEAMOPS_SIGNATURE(embedding_bucket, sources);
+}  // namespace embedding_bucket
+
+namespace embedding_update {
+using Args = seamops_embedding_update_args;
+inline constexpr Field kFields[] = {
+    SEAMOPS_FIELD(output, table),
+    SEAMOPS_FIELD(input, grad_rows),
+    SEAMOPS_FIELD(input, row_ids),
+    SEAMOPS_FIELD(choice, rule, .choices = kRules),
+    SEAMOPS_FIELD(output, means),
+    SEAMOPS_FIELD(output, squares),
+    SEAMOPS_FIELD(real, lr),
+    SEAMOPS_FIELD(real, eps, .default_value = 1e-8),
+    SEAMOPS_FIELD(real, beta1, .default_value = 0.9),
+    SEAMOPS_FIELD(real, beta2, .default_value = 0.999),
+    SEAMOPS_FIELD(integer, step, .default_value = 1),
+    SEAMOPS_FIELD(optional_integer, seed),
+    SEAMOPS_FIELD(integer, first_row),
+};
+inline constexpr Signature kSignature = SEAMOPS_SIGNATURE(embedding_update, first_row);
+}  // namespace embedding_update
+
+}  // namespace seamops::engram
