@@ -87,13 +87,15 @@ class _TableOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """With a group, each table's state is in DTensors, as its weight is."""
-        packed = super().state_dict()
-        for index, table in enumerate(self.tables.values()):
-            packed["state"][index] = {
+        # The keys are strings, since `torch.distributed.checkpoint` loads the step under no other.
+        state = {
+            str(index): {
                 name: table._sharding.saved(value) if isinstance(value, Tensor) else value
-                for name, value in packed["state"][index].items()
+                for name, value in self.state[anchor].items()
             }
-        return packed
+            for index, (anchor, table) in enumerate(self.tables.items())
+        }
+        return super().state_dict() | {"state": state}
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -106,7 +108,7 @@ class _TableOptimizer(torch.optim.Optimizer):
             self._refuse(f"the state has groups of {sizes[0]} tables, expected {sizes[1]}")
         copies = []
         for index, (anchor, table) in enumerate(self.tables.items()):
-            saved, own = state_dict["state"][index], self.state[anchor]
+            saved, own = state_dict["state"][str(index)], self.state[anchor]
             if saved.keys() != own.keys():
                 self._refuse(f"the state has {sorted(saved)}, expected {sorted(own)}")
             table._sharding.settle()
@@ -117,7 +119,7 @@ class _TableOptimizer(torch.optim.Optimizer):
         for own, part in copies:
             own.copy_(part)
         for index, anchor in enumerate(self.tables):
-            self.state[anchor]["step"] = int(state_dict["state"][index]["step"])
+            self.state[anchor]["step"] = int(state_dict["state"][str(index)]["step"])
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update(copy.deepcopy(saved) | {"params": group["params"]})
 

@@ -51,7 +51,7 @@ def save_checkpoint(
         raise RuntimeError(f"save_checkpoint: extra has {len(text)} bytes, expected at most 8 MiB")
     name = _on_first_rank(lambda: _new_subfolder(root), group)
     with _checkpointing() as dcp:
-        dcp.save(_state_of(model, optimizers), checkpoint_id=root / name, process_group=group)
+        dcp.save(_state_of(model, optimizers), checkpoint_id=str(root / name), process_group=group)
     _on_first_rank(
         lambda: _commit(root, {"format_version": FORMAT_VERSION, "data": name, "extra": extra}),
         group,
