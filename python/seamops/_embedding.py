@@ -1,6 +1,6 @@
 """Hashing n-grams, fetching rows and summing their gradients. docs/engram.md has the contract."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from seamops._operator import Operator, wants_gradient
 _hash = Operator("ngram_hash")
 _fetch = Operator("embedding_fetch")
 _grad = Operator("embedding_grad")
+_bucket = Operator("embedding_bucket")
 
 
 def ngram_hash(
@@ -80,6 +81,30 @@ def scaled_embedding_grad(
     count = row_ids.new_empty(())
     _grad(grad, ids, num_rows, out_dtype, scale, grad_rows, row_ids, count)
     return grad_rows, row_ids, count
+
+
+class Buckets(NamedTuple):
+    """As `seamops_embedding_bucket_args` describes them."""
+
+    requests: Tensor
+    counts: Tensor
+    places: Tensor
+    sources: Tensor | None
+
+
+def bucket(
+    ids: Tensor, num_rows: int, ranks: int, capacity: int | None = None, *, lenient: bool = False
+) -> Buckets:
+    """Removes duplicate ids, and sorts the rest, which groups them by owner."""
+    slots = ids.numel() if capacity is None else ranks * capacity
+    requests, counts, places = (
+        ids.new_empty(size, dtype=torch.int64) for size in (slots, ranks, ids.shape)
+    )
+    buckets = Buckets(
+        requests, counts, places, None if capacity is None else torch.empty_like(requests)
+    )
+    _bucket(ids, num_rows, capacity, lenient, *buckets)
+    return buckets
 
 
 def _run_fetch(

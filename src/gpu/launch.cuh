@@ -32,11 +32,6 @@ inline int running_architecture(const runtime::Device& device) {
   return running;
 }
 
-inline int tune(const char* name, int usual) {  // TUNE
-  const char* text = getenv(name);
-  return text != nullptr && *text != 'd' ? atoi(text) : usual;
-}
-
 struct Grid {
   int64_t blocks;
   int threads;

@@ -7,13 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from seamops._embedding import embedding_fetch, embedding_grad, scaled_embedding_grad
-from seamops._operator import Operator
+from seamops._embedding import bucket, embedding_fetch, embedding_grad, scaled_embedding_grad
 from seamops._runtime import check_faults, deferred_faults
 from seamops.engram._fetch import Fetch, Gradient
 from seamops.engram._shard import Sharding
-
-_bucket = Operator("embedding_bucket")
 
 
 @dataclass
@@ -47,19 +44,15 @@ def fetch(
     ids: Tensor,
 ) -> Fetch:
     group, ranks = sharding.group, sharding.ranks
-    slots = ids.numel() if capacity is None else ranks * capacity
-    requests, counts, places = (
-        ids.new_empty(size, dtype=torch.int64) for size in (slots, ranks, ids.shape)
-    )
-    sources = None if capacity is None else torch.empty_like(requests)
     fault = None
     with deferred_faults():
         try:
-            _bucket(ids, sharding.num_rows, capacity, False, requests, counts, places, sources)
+            buckets = bucket(ids, sharding.num_rows, ranks, capacity)
         except RuntimeError as error:
             # A bad value on a CPU. The others are waiting, so go on with it as padding.
-            _bucket(ids, sharding.num_rows, capacity, True, requests, counts, places, sources)
+            buckets = bucket(ids, sharding.num_rows, ranks, capacity, lenient=True)
             fault = error
+        requests, counts, places, sources = buckets
 
         if capacity is not None:
             asked = served = [capacity] * ranks

@@ -35,9 +35,7 @@ class LocalRoute:
 class Fetch:
     """Rows on their way, from `EngramTable.fetch`."""
 
-    def __init__(
-        self, rows: Tensor, route: Route | None, fault: RuntimeError | None = None
-    ) -> None:
+    def __init__(self, rows: Tensor, route: Route, fault: RuntimeError | None = None) -> None:
         self._rows, self._route, self._fault = rows, route, fault
         self._table: object = None
         self._done: torch.cuda.Event | None = None
@@ -59,7 +57,7 @@ class Fetch:
             return
         stream = torch.cuda.current_stream(self._rows.device)
         stream.wait_event(self._done)
-        for tensor in (self._rows, *(self._route.tensors() if self._route else ())):
+        for tensor in (self._rows, *self._route.tensors()):
             tensor.record_stream(stream)
 
 

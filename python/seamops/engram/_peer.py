@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.multiprocessing import reductions
 
 from seamops._operator import Operator
-from seamops.engram._fetch import Fetch
 from seamops.engram._host_memory import mapped_zeros
 from seamops.engram._shard import Sharding
 
@@ -44,7 +43,7 @@ class Peers:
             torch.cuda.synchronize(self._sharding.device)
         self._gather(None)
 
-    def fetch(self, out_dtype: torch.dtype, ids: Tensor) -> Fetch:
+    def read(self, ids: Tensor, out_dtype: torch.dtype) -> Tensor:
         weight, *scales = (shards[0] for shards in self._shards)
         out = ids.new_empty(*ids.shape, weight.shape[1], dtype=out_dtype)
         _fetch_shards(
@@ -55,7 +54,7 @@ class Peers:
             self._sharding.num_rows,
             out,
         )
-        return Fetch(out, None)
+        return out
 
     def _gather(self, own: Any) -> list[Any]:
         everyones = [None] * self._sharding.ranks

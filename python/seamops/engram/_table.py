@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from seamops._embedding import embedding_fetch, embedding_grad
+from seamops._embedding import bucket, embedding_fetch, embedding_grad
 from seamops.engram import _all_to_all, _safetensors
 from seamops.engram._fetch import Fetch, Gradient, LocalRoute, SideStream
 from seamops.engram._options import check_options
@@ -19,6 +19,8 @@ from seamops.engram._shard import Sharding
 
 # A smaller fetch from GPU memory is over sooner than a hand-over to another stream.
 _LEAST_BYTES_FOR_SIDE_STREAM = 2**20
+# A GPU reads host memory much faster in ascending order, which from here on pays for the sort.
+_LEAST_IDS_TO_SORT = 2**14
 
 
 class EngramTable(nn.Module):
@@ -157,7 +159,7 @@ class EngramTable(nn.Module):
         The ids count from `local_rows.start`.
         """
         self._expect_own(fetch)
-        if not self._is_trainable or fetch._route is None:
+        if not self._is_trainable:
             raise RuntimeError("EngramTable: an fp8 or peer table has no gradient")
         fetch._join()
         return fetch._route.send_back(grad, 1.0)
@@ -168,7 +170,7 @@ class EngramTable(nn.Module):
         if torch.compiler.is_compiling():
             if trains or self._sharding.group is not None or isinstance(ids, Fetch):
                 return torch.compiler.disable(self.forward)(ids)
-            return embedding_fetch(self.weight, ids, scales=self.scales, out_dtype=self.out_dtype)
+            return self._read(ids)
         fetch = ids if isinstance(ids, Fetch) else self.fetch(ids)
         self._expect_own(fetch)
         return _Lookup.apply(self._anchor, self, fetch) if trains else fetch.wait()
@@ -190,20 +192,24 @@ class EngramTable(nn.Module):
             raise RuntimeError("EngramTable: fetch is another table's, expected one of this table")
 
     def _fetch_in_place(self, ids: Tensor) -> Fetch:
-        def run(ids: Tensor) -> Fetch:
-            if self._peers is not None:
-                return self._peers.fetch(self.out_dtype, ids)
-            rows = embedding_fetch(self.weight, ids, scales=self.scales, out_dtype=self.out_dtype)
-            return Fetch(rows, LocalRoute(ids, self.num_rows))
+        fault = None
+        if not ids.is_cuda:
+            try:
+                return Fetch(self._read(ids), LocalRoute(ids, self.num_rows))
+            except RuntimeError as error:
+                ids, fault = ids.masked_fill(ids >= self.num_rows, -1), error
+        elif self._sharding.on_host and ids.numel() >= _LEAST_IDS_TO_SORT:
+            buckets = bucket(ids, self.num_rows, 1)
+            return Fetch(
+                embedding_fetch(self._read(buckets.requests), buckets.places),
+                LocalRoute(ids, self.num_rows),
+            )
+        return Fetch(self._read(ids), LocalRoute(ids, self.num_rows), fault)
 
-        try:
-            return run(ids)
-        except RuntimeError as error:
-            if ids.is_cuda or ids.is_floating_point():
-                raise
-            fetch = run(ids.masked_fill(ids >= self.num_rows, -1))
-            fetch._fault = error
-            return fetch
+    def _read(self, ids: Tensor) -> Tensor:
+        if self._peers is not None:
+            return self._peers.read(ids, self.out_dtype)
+        return embedding_fetch(self.weight, ids, scales=self.scales, out_dtype=self.out_dtype)
 
     def _summed_gradient(self) -> tuple[Tensor, Tensor] | None:
         """The rows and ids of all backward passes since `zero_grad`, if there were any."""

@@ -1,5 +1,6 @@
-// The output's pieces are numbered across its rows, and a warp takes a few hundred in a row. Each
-// lane asks for the ids of all its pieces, then for the pieces, and then stores them.
+// A warp takes a tile of the output: up to 32 rows, or a span of a wide one. Lane i follows id i to
+// its row. The tile's pieces are then numbered across its rows, and each lane asks for all of its
+// own before it stores any.
 #include "gpu/fault.cuh"
 #include "gpu/pieces.cuh"
 #include "gpu/quantise.cuh"
@@ -12,13 +13,16 @@ namespace {
 using gpu::kWarp;
 using gpu::Packed;
 
+using Source = FetchPlan::Source;
+
 template <int kBytes>
 struct Copier {
+  static constexpr bool kIsFp8 = false;
   using Piece = Packed<uint8_t, kBytes>;
 
-  static SEAMOPS_DEVICE Piece load(const FetchPlan& plan, int64_t id, int64_t column) {
-    return gpu::load<uint8_t, kBytes>(plan.source_of(id).row +
-                                      column * plan.table.element_stride());
+  static SEAMOPS_DEVICE Piece load(const FetchPlan& /*plan*/, const Source& at,
+                                   int64_t /*column*/) {
+    return gpu::load<uint8_t, kBytes>(at.row);
   }
 
   static SEAMOPS_DEVICE void store(const FetchPlan& /*plan*/, char* out, const Piece& piece) {
@@ -35,10 +39,8 @@ struct Converter {
     uint32_t scale;
   };
 
-  static SEAMOPS_DEVICE Piece load(const FetchPlan& plan, int64_t id, int64_t column) {
-    const FetchPlan::Source source = plan.source_of(id);
-    return {gpu::load<T, kCount>(source.row + column * plan.table.element_stride()),
-            kIsFp8 ? plan.scale_bits(source, column) : 0};
+  static SEAMOPS_DEVICE Piece load(const FetchPlan& plan, const Source& at, int64_t column) {
+    return {gpu::load<T, kCount>(at.row), kIsFp8 ? plan.scale_bits(at, column) : 0};
   }
 
   static SEAMOPS_DEVICE void store(const FetchPlan& plan, char* out, const Piece& piece) {
@@ -53,78 +55,98 @@ struct Converter {
   }
 };
 
-struct Cut {
-  WideDivisor row_pieces;
+constexpr int kUnroll = 4;
+
+struct Tiling {
+  gpu::Spans spans;
+  Divisor span_pieces;
+  int tile_rows;
   int piece_elements;
-  int64_t pieces;
+  int64_t table_step;  // from piece to piece
+  int64_t out_step;
+  int64_t tiles;
 };
 
-template <class Mover, int kUnroll>
-SEAMOPS_DEVICE void fetch_task(const FetchPlan& plan, const Cut& cut, int64_t task,
+template <class Mover>
+SEAMOPS_DEVICE void fetch_tile(const FetchPlan& plan, const Tiling& tiling, int64_t tile,
                                const FaultSink& faults) {
-  const int64_t first = task * kUnroll * kWarp + gpu::lane();
-  const auto place_of = [&](int i) {
-    return cut.row_pieces.divide(lesser(first + i * kWarp, cut.pieces - 1));
-  };
-  FetchedIndex ids[kUnroll];
+  const gpu::Span span = tiling.spans[tile];
+  const auto rows = static_cast<int>(
+      lesser<int64_t>(plan.ids.count - span.row * tiling.tile_rows, tiling.tile_rows));
+  const int64_t own = span.row * tiling.tile_rows + lesser(gpu::lane(), rows - 1);
+  const int64_t id = plan.ids[own];
+  if (const Fault fault = plan.ids.fault_of(own, id); __builtin_expect(static_cast<bool>(fault), 0))
+    gpu::record(faults, fault);
+  const uint32_t present = vendor::ballot(plan.ids.is_row(id));
+  Source source = plan.source_of(plan.ids.is_row(id) ? id : 0);
+  source.row += span.first * tiling.table_step;
+  char* const out = plan.out[own].data + span.first * tiling.out_step;
+
+  const int count = rows * span.count;
   typename Mover::Piece pieces[kUnroll] = {};
 #pragma unroll
-  for (int i = 0; i < kUnroll; ++i) ids[i] = plan.ids.values[place_of(i).quotient].fetch_index();
-  bool has_fault = false;
-#pragma unroll
   for (int i = 0; i < kUnroll; ++i) {
-    const int64_t id = ids[i].value();
-    has_fault |= id >= plan.ids.rows;
-    if (plan.ids.is_row(id) && plan.width > 0)
-      pieces[i] = Mover::load(plan, id, place_of(i).remainder * cut.piece_elements);
+    const auto [row, piece] = tiling.span_pieces.divide(i * kWarp + gpu::lane());
+    const int from = static_cast<int>(row % kWarp);
+    const Source at{gpu::shuffle_address(source.row, from) + piece * tiling.table_step,
+                    Mover::kIsFp8 ? gpu::shuffle_address(source.scales, from) : nullptr};
+    if (i * kWarp + gpu::lane() < count && (present >> from & 1) != 0) {
+      pieces[i] = Mover::load(plan, at, (span.first + piece) * tiling.piece_elements);
+    }
   }
 #pragma unroll
   for (int i = 0; i < kUnroll; ++i) {
-    const auto [row, piece] = place_of(i);
-    if (first + i * kWarp < cut.pieces && plan.width > 0)
-      Mover::store(plan, plan.out[row].at(piece * cut.piece_elements), pieces[i]);
-  }
-#pragma unroll 1
-  for (int i = 0; has_fault && i < kUnroll; ++i) {
-    const int64_t row = place_of(i).quotient;
-    if (const Fault fault = plan.ids.fault_of(row, plan.ids[row])) gpu::record(faults, fault);
+    const auto [row, piece] = tiling.span_pieces.divide(i * kWarp + gpu::lane());
+    char* const to =
+        gpu::shuffle_address(out, static_cast<int>(row % kWarp)) + piece * tiling.out_step;
+    if (i * kWarp + gpu::lane() < count) Mover::store(plan, to, pieces[i]);
   }
 }
 
-template <class Mover, int kUnroll>
-__global__ __launch_bounds__(gpu::kTaskThreads) void fetch_rows(
-    const SEAMOPS_GRID_CONSTANT FetchPlan plan, const SEAMOPS_GRID_CONSTANT Cut cut, int64_t tasks,
-    int64_t warps, FaultSink faults) {
+template <class Mover>
+__global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads,
+                                 sizeof(typename Mover::Piece) <= 16
+                                     ? 10
+                                     : 6) void fetch_rows(const
+                                                          SEAMOPS_GRID_CONSTANT FetchPlan plan,
+                                                          const SEAMOPS_GRID_CONSTANT Tiling tiling,
+                                                          int64_t warps, FaultSink faults) {
   gpu::await_predecessor();
-  gpu::with_own_task(warps, [&](int64_t task) {
+  gpu::with_own_task(warps, [&](int64_t tile) {
+    if (warps == tiling.tiles) return fetch_tile<Mover>(plan, tiling, tile, faults);
 #pragma unroll 1
-    for (; task < tasks; task += warps) fetch_task<Mover, kUnroll>(plan, cut, task, faults);
+    for (; tile < tiling.tiles; tile += warps) fetch_tile<Mover>(plan, tiling, tile, faults);
   });
 }
 
 template <class Mover>
 void launch(const FetchPlan& plan, int piece_elements, const runtime::Stream& stream,
             FaultSink faults) {
-#ifndef TUNE_UNROLL
-#define TUNE_UNROLL 4
-#endif
-  constexpr int kUnroll = TUNE_UNROLL;
+  const int64_t row_pieces = plan.width / piece_elements;
+  // Smaller tiles where that is needed to give every SM some.
+  const int64_t spread =
+      plan.ids.count * row_pieces / (int64_t{16} * runtime::device(stream.device).multiprocessors);
+  const int64_t tile_pieces =
+      lesser<int64_t>(round_up<int64_t>(spread + 1, kWarp), kUnroll * kWarp);
+  const auto span_pieces = static_cast<int>(greater<int64_t>(lesser(row_pieces, tile_pieces), 1));
+  const int tile_rows = lesser(static_cast<int>(tile_pieces / span_pieces), kWarp);
+  const gpu::Spans spans(row_pieces, span_pieces);
+  const Tiling tiling{spans,
+                      Divisor(span_pieces),
+                      tile_rows,
+                      piece_elements,
+                      piece_elements * plan.table.element_stride(),
+                      piece_elements * plan.out.element_stride(),
+                      spans.tasks(ceil_div<int64_t>(plan.ids.count, tile_rows))};
+
   // A few warps fill the link to the host, and leave the SMs to whatever runs beside the fetch.
-  const int64_t kWarpsForHost = gpu::tune("HOSTWARPS", 256);
-  const WideDivisor row_pieces(plan.width /
-                               piece_elements);  // an empty row has one, for its id's sake
-  const Cut cut{row_pieces, piece_elements, plan.ids.count * row_pieces.value()};
-  const bool is_small =
-      cut.pieces < int64_t{64} * kWarp * runtime::device(stream.device).multiprocessors &&
-      !plan.table_is_on_host;
-  const int64_t tasks = ceil_div<int64_t>(cut.pieces, (is_small ? 1 : kUnroll) * kWarp);
-  const int64_t warps = plan.table_is_on_host ? lesser(tasks, kWarpsForHost) : tasks;
+  constexpr int64_t kWarpsForHost = 128;
+  const int64_t warps = plan.table_is_on_host ? lesser(tiling.tiles, kWarpsForHost) : tiling.tiles;
   const gpu::Grid grid =
       plan.table_is_on_host
           ? gpu::Grid{ceil_div<int64_t>(warps, gpu::kTaskWarps), gpu::kTaskThreads}
           : gpu::grid_for_tasks(warps, stream);
-  gpu::launch(is_small ? fetch_rows<Mover, 1> : fetch_rows<Mover, kUnroll>, grid, stream, plan, cut,
-              tasks, warps, faults);
+  gpu::launch(fetch_rows<Mover>, grid, stream, plan, tiling, warps, faults);
 }
 
 template <class T>

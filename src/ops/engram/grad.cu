@@ -51,14 +51,11 @@ struct Chunk {
   }
 };
 
-#ifndef TUNE_BLOCKS
-#define TUNE_BLOCKS 6
-#define TUNE_BATCH 16
-#endif
 template <class T, int kCount>
-__global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads, TUNE_BLOCKS) void sum_chunks(
-    const SEAMOPS_GRID_CONSTANT Level level, View<2> out, float scale, gpu::Spans spans) {
-  constexpr int kBatch = sizeof(gpu::Packed<T, kCount>) > 8 ? 8 : TUNE_BATCH;
+__global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads,
+                                 6) void sum_chunks(const SEAMOPS_GRID_CONSTANT Level level,
+                                                    View<2> out, float scale, gpu::Spans spans) {
+  constexpr int kBatch = sizeof(gpu::Packed<T, kCount>) > 8 ? 8 : 16;
   gpu::await_predecessor();
   gpu::with_own_task(spans.tasks(ceil_div(level.count, kWarp)), [&](int64_t task) {
     const gpu::Span span = spans[task];

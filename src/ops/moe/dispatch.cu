@@ -72,8 +72,7 @@ void launch_dispatch(const DispatchPlan& plan, const runtime::Stream& stream, Fa
     const int length = span_length(plan, pieces, kWarp, kMostStagedBytes / 16, stream);
     const Shares shares(plan, {pieces, length});
     gpu::Grid grid = gpu::grid_for_tasks(shares.tasks, stream);
-    grid.shared_bytes =
-        size_t{16} * greater(length, gpu::tune("PAD", 0) * 64) * (grid.threads / kWarp);
+    grid.shared_bytes = size_t{16} * length * (grid.threads / kWarp);
     return gpu::launch(broadcast_to_rows, grid, stream, plan, shares, length * 16, faults);
   }
   const Shares shares(plan, {pieces, kUnroll * kWarp});
