@@ -13,7 +13,7 @@
 #define SEAMOPS_VENDOR(name) hip##name
 #define SEAMOPS_GRID_CONSTANT
 // HIP's second bound counts waves, not blocks, so it is left to the compiler.
-#define SEAMOPS_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads)
+#define SEAMOPS_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__((threads) + 0 * (blocks))
 #else
 #include <cuda_runtime.h>
 #define SEAMOPS_VENDOR(name) cuda##name

@@ -134,22 +134,7 @@ class EngramTable(nn.Module):
         """
         if ids.device != self.device:
             raise RuntimeError(f"EngramTable: ids is on {ids.device}, expected {self.device}")
-        is_collective = self._sharding.group is not None and self._peers is None
-        start = self._fetch_in_place
-        if is_collective:
-            start = functools.partial(
-                _all_to_all.fetch,
-                self._sharding,
-                self.weight,
-                self.scales,
-                self.out_dtype,
-                self._capacity,
-            )
-        is_small = ids.numel() * self.dim * self.out_dtype.itemsize < _LEAST_BYTES_FOR_SIDE_STREAM
-        if ids.is_cuda and (is_collective or self._sharding.on_host or not is_small):
-            fetch = self._side_stream.start(start, ids, self.weight, self.scales)
-        else:
-            fetch = start(ids.clone() if self._is_trainable and not is_collective else ids)
+        fetch = self._start(ids)
         fetch._table = self
         return fetch
 
@@ -191,20 +176,31 @@ class EngramTable(nn.Module):
         if fetch._table is not self:
             raise RuntimeError("EngramTable: fetch is another table's, expected one of this table")
 
-    def _fetch_in_place(self, ids: Tensor) -> Fetch:
-        fault = None
+    def _start(self, ids: Tensor) -> Fetch:
+        sharding, stored = self._sharding, (self.weight, self.scales)
+        if sharding.group is not None and self._peers is None:
+            exchange = functools.partial(
+                _all_to_all.fetch, sharding, *stored, self.out_dtype, self._capacity
+            )
+            return self._side_stream.start(exchange, ids, *stored) if ids.is_cuda else exchange(ids)
+
+        route = LocalRoute(ids.clone() if self._is_trainable else ids, self.num_rows)
         if not ids.is_cuda:
             try:
-                return Fetch(self._read(ids), LocalRoute(ids, self.num_rows))
-            except RuntimeError as error:
-                ids, fault = ids.masked_fill(ids >= self.num_rows, -1), error
-        elif self._sharding.on_host and ids.numel() >= _LEAST_IDS_TO_SORT:
-            buckets = bucket(ids, self.num_rows, 1)
-            return Fetch(
-                embedding_fetch(self._read(buckets.requests), buckets.places),
-                LocalRoute(ids, self.num_rows),
+                return Fetch(self._read(ids), route)
+            except RuntimeError as fault:
+                route.ids = ids.masked_fill(ids >= self.num_rows, -1)
+                return Fetch(self._read(route.ids), route, fault)
+        if sharding.on_host and ids.numel() >= _LEAST_IDS_TO_SORT:
+            # Sorted here, since beside a matmul each of the sort's kernels would wait for an SM.
+            requests, _, places, _ = bucket(ids, self.num_rows, 1)
+            return self._side_stream.start(
+                lambda ids: Fetch(embedding_fetch(self._read(ids), places), route), requests, places
             )
-        return Fetch(self._read(ids), LocalRoute(ids, self.num_rows), fault)
+        size = ids.numel() * self.dim * self.out_dtype.itemsize
+        if sharding.on_host or size >= _LEAST_BYTES_FOR_SIDE_STREAM:
+            return self._side_stream.start(lambda ids: Fetch(self._read(ids), route), ids, *stored)
+        return Fetch(self._read(ids), route)
 
     def _read(self, ids: Tensor) -> Tensor:
         if self._peers is not None:

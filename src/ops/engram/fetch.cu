@@ -140,7 +140,7 @@ void launch(const FetchPlan& plan, int piece_elements, const runtime::Stream& st
                       spans.tasks(ceil_div<int64_t>(plan.ids.count, tile_rows))};
 
   // A few warps fill the link to the host, and leave the SMs to whatever runs beside the fetch.
-  constexpr int64_t kWarpsForHost = 128;
+  constexpr int64_t kWarpsForHost = 64;
   const int64_t warps = plan.table_is_on_host ? lesser(tiling.tiles, kWarpsForHost) : tiling.tiles;
   const gpu::Grid grid =
       plan.table_is_on_host

@@ -56,7 +56,7 @@ def _positions(args: Arguments, tokens: int) -> Tensor:
         return positions
     ends: Tensor = args["query_start_loc"][1:]
     index = torch.arange(tokens, device=ends.device)
-    request = torch.searchsorted(ends, index, right=True)
+    request = (index[:, None] >= ends).sum(1)
     return index - (ends - args["seq_lens"])[request]
 
 
