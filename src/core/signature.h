@@ -95,10 +95,12 @@ struct Signature {
   }
 };
 
+constexpr size_t end_of_field(std::span<const Field> fields, size_t offset) {
+  return offset + Signature{"", fields, 0, 0}.field_at(offset).size;
+}
+
 // The signature of `kFields` and `Args`. Fields after `last_member` came in later releases.
-#define SEAMOPS_SIGNATURE(name, last_member)                                              \
-  Signature {                                                                             \
-    #name, kFields, sizeof(Args), offsetof(Args, last_member) + sizeof(Args::last_member) \
-  }
+#define SEAMOPS_SIGNATURE(name, last_member) \
+  Signature { #name, kFields, sizeof(Args), end_of_field(kFields, offsetof(Args, last_member)) }
 
 }  // namespace seamops

@@ -162,7 +162,6 @@ SEAMOPS_DEVICE void place_slice(const RoutePlan& plan, const Sharing& sharing,
   sharing.for_each_choice(plan, [&](uint32_t choice, int64_t id) {
     const int32_t expert = plan.local_expert(id);
     uint32_t alike = vendor::ballot(expert >= 0);
-#pragma unroll 4
     for (int bit = 0; bit < sharing.expert_bits; ++bit) {
       const bool set = (expert >> bit & 1) != 0;
       alike &= vendor::ballot(set) ^ (set ? 0U : ~0U);
