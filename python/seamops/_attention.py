@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from seamops._huge_pages import advised
 from seamops._operator import Operator
 
 _prologue = Operator("qkv_norm_rope_cache")
@@ -81,7 +82,7 @@ def qkv_norm_rope_cache(
 
     if q_out is None:
         k_to, v_to = (k_out, v_out) if k_cache is None else (k_cache, v_cache)
-        q_out = first.new_empty(*_q_shape(first, k is None, k_to, v_to), dtype=q_dtype)
+        q_out = advised(first.new_empty(*_q_shape(first, k is None, k_to, v_to), dtype=q_dtype))
     scaling, static_scale = (
         ("static", q_scaling) if isinstance(q_scaling, Tensor) else (q_scaling, None)
     )

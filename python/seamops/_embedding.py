@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from seamops._huge_pages import advised
 from seamops._operator import Operator, wants_gradient
 
 _hash = Operator("ngram_hash")
@@ -79,7 +80,7 @@ def scaled_embedding_grad(
     )
     row_ids = ids.new_empty(ids.numel(), dtype=torch.int64)
     count = row_ids.new_empty(())
-    _grad(grad, ids, num_rows, out_dtype, scale, grad_rows, row_ids, count)
+    _grad(grad, ids, num_rows, out_dtype, scale, advised(grad_rows), row_ids, count)
     return grad_rows, row_ids, count
 
 
@@ -116,7 +117,9 @@ def _run_fetch(
 ) -> Tensor:
     if out is None:
         dtype = out_dtype or (table.dtype if scales is None else torch.bfloat16)
-        out = ids.new_empty(*ids.shape, table.shape[-1] if table.dim() > 0 else 0, dtype=dtype)
+        out = advised(
+            ids.new_empty(*ids.shape, table.shape[-1] if table.dim() > 0 else 0, dtype=dtype)
+        )
     _fetch(table, ids, scales, out_dtype, out)
     return out
 

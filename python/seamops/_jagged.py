@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from seamops._huge_pages import advised
 from seamops._operator import Operator, wants_gradient
 
 _to_jagged = Operator("dense_to_jagged")
@@ -129,7 +130,7 @@ def _run(
     other: Tensor | None,
     weight: Tensor | None = None,
 ) -> Tensor:
-    out = source.new_empty(*shape)
+    out = advised(source.new_empty(*shape))
     if to_dense:
         # A float cannot hold every int64.
         exact = int(padding) if isinstance(padding, int) and -(2**63) < padding < 2**63 else None

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seamops._huge_pages import advised
 from seamops._operator import Operator, wants_gradient
 
 _route = Operator("moe_route")
@@ -108,7 +109,7 @@ def moe_dispatch_fp8(
     """
     rows, width = routing.source.numel(), x.shape[-1] if x.dim() > 0 else 0
     if out is None:
-        out = x.new_empty((rows, width), dtype=torch.float8_e4m3fn)
+        out = advised(x.new_empty((rows, width), dtype=torch.float8_e4m3fn))
     if scales_out is None:
         blocks = (width + block - 1) // block if block > 0 else 0
         scales_out = x.new_empty((rows, blocks), dtype=scale_dtype)
@@ -139,7 +140,7 @@ def moe_combine(
 
 
 def _run_dispatch(x: Tensor, token_table: Tensor, source: Tensor) -> Tensor:
-    out = x.new_empty(source.numel(), x.shape[-1] if x.dim() > 0 else 0)
+    out = advised(x.new_empty(source.numel(), x.shape[-1] if x.dim() > 0 else 0))
     _dispatch(x, token_table, source, out)
     return out
 
@@ -154,7 +155,11 @@ def _run_combine(
 ) -> Tensor:
     if out is None:
         fits = token_table.dim() == 2 and rows.dim() == 2
-        out = rows.new_empty(token_table.shape[0], rows.shape[1]) if fits else rows.new_empty(0)
+        out = (
+            advised(rows.new_empty(token_table.shape[0], rows.shape[1]))
+            if fits
+            else rows.new_empty(0)
+        )
     _combine(rows, token_table, score_table, scale, residual, out)
     return out
 
@@ -191,7 +196,7 @@ class _Combine(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         rows, token_table, score_table = ctx.saved_tensors
         for_rows, _, for_scores, _, for_residual = ctx.needs_input_grad
-        grad_rows = grad.new_empty((ctx.row_count, grad.shape[1])) if for_rows else None
+        grad_rows = advised(grad.new_empty((ctx.row_count, grad.shape[1]))) if for_rows else None
         grad_scores = score_table.new_empty(score_table.shape) if for_scores else None
         if for_rows or for_scores:
             # Each entry reads it again, so a copy soon pays if it is the gradient of a sum.

@@ -13,7 +13,7 @@ std::string explain(vendor::Status status) {
     return concat("the driver (version ", driver, ") is too old for this build, which uses ",
                   vendor::kName, ' ', SEAMOPS_GPU_TOOLKIT);
   }
-  const std::string text = SEAMOPS_VENDOR(GetErrorString)(status);
+  std::string text = SEAMOPS_VENDOR(GetErrorString)(status);
   if (status != vendor::kNoKernelImage) return text;
   return concat(text, ": seamops was built for ", SEAMOPS_GPU_ARCHITECTURES,
                 ", not for this card; build it again on this machine");

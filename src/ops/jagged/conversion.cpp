@@ -15,12 +15,12 @@ using Offsets = std::array<Tensor, kMaxLevels>;
 
 int count_levels(const Offsets& offsets) {
   int levels = 0;
-  do {
+  for (; levels < kMaxLevels && (levels == 0 || offsets[levels]); ++levels) {
     const Tensor& level = offsets[levels].expect_dtype(kIndexTypes);
     if (level.rank() != 1 || level.size(0) == 0 || level.size(0) > INT32_MAX) {
       refuse(level.name(), " has shape ", level.shape(), ", expected [sequences + 1], below 2^31");
     }
-  } while (++levels < kMaxLevels && offsets[levels]);
+  }
   for (int l = levels + 1; l < kMaxLevels; ++l) offsets[l].expect_absent(" after a missing level");
   return levels;
 }

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import seamops
+from seamops._huge_pages import advised
 from seamops._kit.bench.workload import Inputs, Target, Workload, beside_pytorch
 from seamops._kit.moe import layer, peers, verify
 from seamops._kit.moe.case import Case
@@ -60,7 +61,7 @@ def _combine_backward(case: Case, device: torch.device) -> Workload:
     def backward(
         grad: Tensor, rows: Tensor, token_table: Tensor, score_table: Tensor
     ) -> tuple[Tensor, ...]:
-        results = torch.empty_like(rows), torch.empty_like(score_table)
+        results = advised(torch.empty_like(rows)), torch.empty_like(score_table)
         torch.ops.seamops.moe_combine_backward(grad, rows, token_table, score_table, 1.0, *results)
         return results
 
