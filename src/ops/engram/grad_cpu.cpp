@@ -42,7 +42,8 @@ class Runs {
         prefetch(plan_.grad[sorted_.positions[i + kAhead]].at(first),
                  count * plan_.grad.element_stride());
       add_row(row_of(plan_.grad[sorted_.positions[i]], first), count, 1, sums);
-    } while (++i % kChunk != 0 && goes_on(i));
+      ++i;
+    } while (i % kChunk != 0 && goes_on(i));
   }
 
   void finish_run(int64_t i) const {

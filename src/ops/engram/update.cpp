@@ -42,7 +42,7 @@ struct EmbeddingUpdate {
       if (!(*value >= 0)) refuse(args.name_of(*value), " is ", *value, ", expected at least 0");
     }
     for (const double* beta : {&args.beta1, &args.beta2}) {
-      if (!(*beta >= 0 && *beta < 1))
+      if (std::isnan(*beta) || *beta < 0 || *beta >= 1)
         refuse(args.name_of(*beta), " is ", *beta, ", expected from 0 to below 1");
     }
 
