@@ -13,3 +13,18 @@ file(GLOB core_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/core/*.cpp)
 add_executable(seamops_tests ${test_sources} ${core_sources})
 target_link_libraries(seamops_tests PRIVATE seamops::seamops seamops_options GTest::gtest_main)
 add_test(NAME seamops_tests COMMAND seamops_tests)
+
+# The kernels' lane helpers on emulated 64-lane waves. Their HIP branch needs _Float16.
+include(CheckCXXSourceCompiles)
+check_cxx_source_compiles("int main() { return _Float16{}; }" SEAMOPS_HAS_FLOAT16)
+if(SEAMOPS_HAS_FLOAT16)
+  add_executable(seamops_wave64_tests wave64/lanes_test.cpp)
+  target_include_directories(seamops_wave64_tests PRIVATE
+    wave64 ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_compile_definitions(seamops_wave64_tests PRIVATE SEAMOPS_WITH_HIP SEAMOPS_GPU_SOURCE)
+  target_compile_options(seamops_wave64_tests PRIVATE -Wno-attributes -Wno-unknown-pragmas)
+  target_link_libraries(seamops_wave64_tests PRIVATE GTest::gtest_main)
+  add_test(NAME seamops_wave64_tests COMMAND seamops_wave64_tests)
+else()
+  message(STATUS "seamops: skipping the 64-lane tests, since this compiler has no _Float16")
+endif()
