@@ -188,9 +188,12 @@ def _hidden_share(device: torch.device, inputs: Inputs, fetch_us: float) -> str:
     x = torch.randn(8192, 4096, dtype=_BF16, device=device)
 
     def timed(call: Callable[[], Any]) -> float:
-        # With no wait the host runs ahead, and allocates anew for each fetch still in flight.
-        waited = [lambda: (call(), torch.cuda.synchronize(device))]
-        return timing.time_calls(waited, device, in_graph=False)
+        def waited() -> None:
+            # With no wait the host runs ahead, and allocates anew for each fetch still in flight.
+            call()
+            torch.cuda.synchronize(device)
+
+        return timing.time_calls([waited], device, in_graph=False)
 
     count = int(1.5 * fetch_us / timed(lambda: x @ x[:4096])) + 1
 
