@@ -10,11 +10,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from seamops._dtypes import ACTIVATION_TYPES
 from seamops._jagged import dense_to_jagged, jagged_to_dense, lengths_to_offsets
 
 __all__ = ["install"]
 
-_FUSED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _Jagged = tuple[Tensor, list[Tensor]]
 
 
@@ -78,7 +78,7 @@ def _fuses(values: Tensor, dense: Tensor) -> bool:
     """Otherwise PyTorch's own operator broadcasts and promotes, as it does in FBGEMM."""
     return (
         values.dtype == dense.dtype
-        and values.dtype in _FUSED_TYPES
+        and values.dtype in ACTIVATION_TYPES
         and values.shape[1:] == dense.shape[-1:]
     )
 

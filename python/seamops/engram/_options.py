@@ -4,8 +4,7 @@ from collections.abc import Collection
 
 import torch
 
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+from seamops._dtypes import ACTIVATION_TYPES, FP8_TYPES
 
 
 def check_options(
@@ -22,17 +21,17 @@ def check_options(
 ) -> None:
     _expect("num_rows", num_rows, num_rows >= 0, "at least 0")
     _expect("dim", dim, dim >= 1, "at least 1")
-    _expect_among("dtype", dtype, _FLOATS + _FP8)
+    _expect_among("dtype", dtype, ACTIVATION_TYPES + FP8_TYPES)
     _expect_among("storage", storage, ("device", "host"))
     _expect_among("transport", transport, ("all_to_all", "peer"))
     _expect_among("grad_reduce", grad_reduce, ("mean", "sum"))
     _expect_among("scale_dtype", scale_dtype, (torch.float32, torch.float8_e8m0fnu))
-    _expect_among("out_dtype", out_dtype, _FLOATS)
+    _expect_among("out_dtype", out_dtype, ACTIVATION_TYPES)
     if max_ids_per_rank is not None:
         _expect("max_ids_per_rank", max_ids_per_rank, max_ids_per_rank >= 1, "at least 1")
         _expect("max_ids_per_rank", max_ids_per_rank, transport != "peer", "None with 'peer'")
     if scale_block is not None:
-        _expect("scale_block", scale_block, dtype in _FP8, "None unless dtype is fp8")
+        _expect("scale_block", scale_block, dtype in FP8_TYPES, "None unless dtype is fp8")
         _expect(
             "scale_block",
             scale_block,

@@ -10,7 +10,8 @@ from transformers.models.mixtral import modeling_mixtral as mixtral
 from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen3_moe
 
 import seamops
-from seamops.transformers._support import DTYPES, runs
+from seamops._dtypes import ACTIVATION_TYPES
+from seamops.transformers._support import runs
 
 NAME = "seamops"
 
@@ -68,7 +69,7 @@ def obstacle(block: Any) -> str | None:
     for weight in block.experts.parameters():
         if type(weight).__name__ not in ("Parameter", "DTensor") or weight.element_size() == 1:
             return "its experts are quantised"
-        if weight.dtype not in DTYPES:
+        if weight.dtype not in ACTIVATION_TYPES:
             return f"its experts are in {weight.dtype}"
         if weight.shape[-1] * weight.element_size() % 16:
             return "PyTorch's grouped matmul needs rows that are a multiple of 16 bytes"

@@ -3,10 +3,10 @@
 import torch
 
 import seamops
+from seamops._dtypes import ACTIVATION_TYPES
 
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _DEVICES = ("cpu", "cuda") if seamops.info()["gpu"] else ("cpu",)
 
 
 def runs(hidden_states: torch.Tensor) -> bool:
-    return hidden_states.dtype in DTYPES and hidden_states.device.type in _DEVICES
+    return hidden_states.dtype in ACTIVATION_TYPES and hidden_states.device.type in _DEVICES
