@@ -23,9 +23,12 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 # What every source of the project is compiled with.
 add_library(seamops_options INTERFACE)
-target_include_directories(seamops_options INTERFACE include src)
+target_include_directories(seamops_options INTERFACE include src ${PROJECT_BINARY_DIR}/include)
 target_compile_options(seamops_options INTERFACE
   "$<$<COMPILE_LANGUAGE:C,CXX,HIP>:-Wall;-Wextra;$<$<BOOL:${SEAMOPS_WERROR}>:-Werror>>")
+# Errors give a place in the sources, and need not say where those were built.
+target_compile_options(seamops_options INTERFACE
+  $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=>-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 target_compile_definitions(seamops_options INTERFACE
   SEAMOPS_VERSION="${PROJECT_VERSION}"
   SEAMOPS_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
@@ -42,15 +45,21 @@ target_link_libraries(seamops_host PRIVATE seamops_options)
 
 add_library(seamops $<TARGET_OBJECTS:seamops_host>)
 add_library(seamops::seamops ALIAS seamops)
-target_include_directories(seamops PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(seamops PRIVATE $<BUILD_INTERFACE:seamops_options>)
+target_include_directories(seamops PUBLIC $<INSTALL_INTERFACE:include>
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)
 target_link_options(seamops PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+
+if(SEAMOPS_BUILD_TORCH)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+    OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+endif()
 
 include(cmake/Cpu.cmake)
 include(cmake/Gpu.cmake)
-
-install(TARGETS seamops LIBRARY DESTINATION lib ARCHIVE DESTINATION lib)
-install(DIRECTORY include/ DESTINATION include)
+include(cmake/Package.cmake)
 
 if(SEAMOPS_BUILD_TORCH)
   add_subdirectory(bindings/torch)

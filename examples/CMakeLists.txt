@@ -1,3 +1,10 @@
 add_executable(prologue_in_c prologue.c)
 target_link_libraries(prologue_in_c PRIVATE seamops::seamops seamops_options m)
 add_test(NAME prologue_in_c COMMAND prologue_in_c)
+
+if(TARGET seamops::compat)
+  add_subdirectory(decode_step)
+  target_link_libraries(decode_step PRIVATE seamops_options)
+  add_test(NAME decode_step COMMAND decode_step)
+  set_tests_properties(decode_step PROPERTIES SKIP_RETURN_CODE 77)
+endif()

@@ -1,11 +1,5 @@
 # torch.ops.seamops, on PyTorch's stable ABI: one binary serves PyTorch 2.11 and later.
 
-find_package(Python REQUIRED COMPONENTS Interpreter)
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c
-          "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-  OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-
 file(GLOB binding_sources CONFIGURE_DEPENDS *.cpp)
 add_library(seamops_torch MODULE ${binding_sources})
 target_include_directories(seamops_torch SYSTEM PRIVATE "${torch_root}/include")

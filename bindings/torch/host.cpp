@@ -9,6 +9,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "seamops/config.h"
+
 namespace seamops::binding {
 namespace {
 
@@ -17,17 +19,23 @@ std::array<std::atomic<seamops_fault_record*>, 128> fault_records{};
 
 using StreamGetter = AOTITorchError (*)(int32_t device, void** stream);
 
-// It lives in PyTorch's GPU library, which this one does not link, so that CPU installs load it
-// too.
+// A ROCm PyTorch has the same names as a CUDA one, in a library of another name.
+#ifdef SEAMOPS_WITH_HIP
+constexpr const char* kGpuLibrary = "libtorch_hip.so";
+#else
+constexpr const char* kGpuLibrary = "libtorch_cuda.so";
+#endif
+
+// This library does not link PyTorch's GPU library, so that CPU installs load it too.
 StreamGetter find_stream_getter() {
-  for (const char* name : {"libtorch_cuda.so", "libtorch_hip.so"}) {
-    void* library = dlopen(name, RTLD_LAZY | RTLD_NOLOAD);
-    void* symbol =
-        library != nullptr ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
-    if (symbol != nullptr) return reinterpret_cast<StreamGetter>(symbol);
-  }
-  throw std::runtime_error(
-      "seamops: a tensor is on a GPU, but PyTorch's GPU library is not loaded");
+  void* library = dlopen(kGpuLibrary, RTLD_LAZY | RTLD_NOLOAD);
+  void* symbol =
+      library != nullptr ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+  if (symbol != nullptr) return reinterpret_cast<StreamGetter>(symbol);
+  throw std::runtime_error(std::string("seamops: a tensor is on a GPU, but this PyTorch has no ") +
+                           kGpuLibrary +
+                           ", and seamops' GPU back end is " SEAMOPS_GPU_BACKEND
+                           ": build seamops again beside this PyTorch");
 }
 
 void parallel_for_on_torch_threads(int64_t count, int64_t grain, seamops_range_task task,

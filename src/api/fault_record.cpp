@@ -5,8 +5,8 @@
 
 #include "api/boundary.h"
 #include "core/error.h"
-#include "runtime/device.h"
 #include "runtime/mapped_memory.h"
+#include "seamops/runtime/device.h"
 
 using namespace seamops;
 

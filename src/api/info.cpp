@@ -5,7 +5,7 @@
 #include "api/boundary.h"
 #include "core/error.h"
 #include "cpu/isa.h"
-#include "runtime/device.h"
+#include "seamops/runtime/device.h"
 
 namespace seamops::api {
 namespace {
@@ -20,13 +20,14 @@ void write_cpu(std::ostream& out) {
 
 void write_gpu(std::ostream& out) {
   if constexpr (runtime::kHasGpu) {
-    const auto& [count, why_none] = runtime::inventory();
+    const int count = runtime::device_count();
     out << R"({"toolkit": )" << std::quoted(SEAMOPS_GPU_TOOLKIT) << R"(, "architectures": )"
         << std::quoted(SEAMOPS_GPU_ARCHITECTURES) << R"(, "devices": [)";
     for (int index = 0; index < count; ++index) {
-      out << (index > 0 ? ", " : "") << std::quoted(runtime::device(index).name);
+      out << (index > 0 ? ", " : "") << std::quoted(runtime::properties(index).name);
     }
-    out << R"(], "problem": )" << (count > 0 ? "null" : concat(std::quoted(why_none))) << '}';
+    out << R"(], "problem": )"
+        << (count > 0 ? "null" : concat(std::quoted(runtime::why_no_devices()))) << '}';
   } else {
     out << "null";
   }

@@ -17,8 +17,9 @@ void expect_workspace(const void* workspace, size_t given_bytes, size_t needed_b
 
 FaultCell& ready_fault_cell(seamops_fault_record* record, const runtime::Stream& stream) {
   if (record == nullptr) refuse("faults is NULL, expected a fault record for a GPU call");
-  if (record->device != stream.device) {
-    refuse("faults is for ", DeviceName{record->device}, ", expected ", DeviceName{stream.device});
+  if (record->device != stream.device()) {
+    refuse("faults is for ", DeviceName{record->device}, ", expected ",
+           DeviceName{stream.device()});
   }
   if constexpr (runtime::kHasGpu) {
     if (record->cell.is_ready() && !faults_are_deferred() && !stream.is_capturing())

@@ -10,8 +10,8 @@
 #include "api/boundary.h"
 #include "api/fault_record.h"
 #include "core/arguments.h"
-#include "runtime/device.h"
-#include "runtime/stream.h"
+#include "seamops/runtime/device.h"
+#include "seamops/runtime/stream.h"
 
 namespace seamops::api {
 
@@ -51,7 +51,8 @@ seamops_status call(const typename Op::Args* given, void* workspace, size_t work
       Op::run_on_cpu(plan, workspace);
     } else if constexpr (runtime::kHasGpu) {
       const runtime::DeviceGuard guard(args.device());
-      const runtime::Stream stream{args.device(), stream_handle};
+      const auto stream = runtime::Stream::external(
+          static_cast<runtime::NativeStream>(stream_handle), args.device());
       Op::run_on_gpu(plan, workspace, stream, {&ready_fault_cell(faults, stream), Op::kFaultRules});
     } else {
       raise_no_gpu_back_end();

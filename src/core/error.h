@@ -1,24 +1,12 @@
-// The library's one exception. The C API turns it into a status and a message.
+// Wording and raising errors.
 #pragma once
 
 #include <sstream>
-#include <stdexcept>
 #include <string>
 
-#include "seamops/core.h"
+#include "seamops/error.h"
 
 namespace seamops {
-
-class Error : public std::runtime_error {
- public:
-  Error(seamops_status status, const std::string& message)
-      : std::runtime_error(message), status_(status) {}
-
-  seamops_status status() const { return status_; }
-
- private:
-  seamops_status status_;
-};
 
 template <class... Parts>
 std::string concat(const Parts&... parts) {

@@ -11,7 +11,8 @@ SEAMOPS_DEVICE void record(const FaultSink& sink, const Fault& fault) {
   volatile uint32_t& state = sink.cell->state;
   // The plain read spares the bus an atomic for each of many bad values.
   if (state != FaultCell::kEmpty) return;
-  if (atomicCAS(&sink.cell->state, FaultCell::kEmpty, FaultCell::kClaimed) != FaultCell::kEmpty) {
+  if (vendor::compare_and_swap_mapped(&sink.cell->state, FaultCell::kEmpty, FaultCell::kClaimed) !=
+      FaultCell::kEmpty) {
     return;
   }
   sink.cell->rules = sink.rules;

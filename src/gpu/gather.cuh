@@ -152,12 +152,9 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(kTaskThreads, 8) void gather_rows(
 template <class Locator, class Mover>
 void launch_gather(const Locator& locator, const Mover& mover, int64_t rows, int64_t row_pieces,
                    const GatherLayout& layout, const runtime::Stream& stream, FaultSink faults) {
-  // Small tiles keep the writes close to their order in memory. They are smaller still where that
-  // is needed to give every SM some.
+  // Small tiles keep the writes close to their order in memory.
   const int64_t most_pieces = locator.tile_factor() * lesser(4096 / Mover::kBytes, 768);
-  const int64_t spread =
-      rows * row_pieces / (int64_t{16} * runtime::device(stream.device).multiprocessors);
-  const int64_t tile_pieces = lesser(round_up<int64_t>(spread + 1, kWarp), most_pieces);
+  const int64_t tile_pieces = pieces_in_tile(rows * row_pieces, most_pieces, stream);
   const auto span_pieces = static_cast<int>(greater<int64_t>(lesser(row_pieces, tile_pieces), 1));
   auto tile_rows = static_cast<int>(tile_pieces / span_pieces);
   if (tile_rows > 8) tile_rows = tile_rows / 8 * 8;  // tiles then seldom share a sector

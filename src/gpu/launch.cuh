@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "runtime/device.h"
 #include "runtime/status.h"
-#include "runtime/stream.h"
+#include "seamops/runtime/device.h"
+#include "seamops/runtime/stream.h"
 
 namespace seamops::gpu {
 
@@ -22,7 +22,7 @@ SEAMOPS_DEVICE void await_predecessor() {
 }
 
 // The SEAMOPS_SM of the code that this card runs, which may be older than the card.
-inline int running_architecture(const runtime::Device& device) {
+inline int running_architecture(const runtime::DeviceProperties& device) {
   int running = 0;
   for (const int compiled : vendor::kCompiledArchitectures) {
     if (compiled / 10 <= device.nvidia_architecture && compiled / 10 > running) {
@@ -44,20 +44,19 @@ void launch(void (*kernel)(Parameters...), const Grid& grid, const runtime::Stre
             const std::type_identity_t<Parameters>&... arguments) {
   if (grid.blocks == 0) return;
   constexpr size_t kSharedBytesWithoutAsking = size_t{48} << 10;
+  const runtime::DeviceProperties& device = runtime::properties(stream.device());
   const auto* entry = reinterpret_cast<const void*>(kernel);
   if (grid.shared_bytes > kSharedBytesWithoutAsking) {
     // The card's limit, not this launch's need: another thread may be launching a larger one.
-    runtime::check(SEAMOPS_VENDOR(FuncSetAttribute)(
-                       entry, SEAMOPS_VENDOR(FuncAttributeMaxDynamicSharedMemorySize),
-                       static_cast<int>(runtime::device(stream.device).max_shared_bytes)),
-                   "reserving shared memory");
+    const auto limit = static_cast<int>(device.max_shared_bytes);
+    SEAMOPS_CHECK(SEAMOPS_VENDOR(FuncSetAttribute)(
+        entry, SEAMOPS_VENDOR(FuncAttributeMaxDynamicSharedMemorySize), limit));
   }
   const vendor::LaunchConfig config{dim3(grid.blocks, grid.layers),
                                     static_cast<unsigned>(grid.threads), grid.shared_bytes,
-                                    static_cast<vendor::Stream>(stream.handle),
-                                    running_architecture(runtime::device(stream.device)) >= 90};
+                                    stream.native(), running_architecture(device) >= 90};
   void* addresses[] = {const_cast<void*>(static_cast<const void*>(&arguments))...};
-  runtime::check(vendor::launch(entry, config, addresses), "launching a kernel");
+  SEAMOPS_CHECK(vendor::launch(entry, config, addresses));
 }
 
 // The block's dynamic shared memory, aligned to 16 bytes.

@@ -9,7 +9,7 @@
 namespace seamops::gpu {
 
 // A card with fp8 instructions leaves the fnuz types, which it has no use for, to generic kernels.
-inline bool quantises_chunks(DType dtype, const runtime::Device& device) {
+inline bool quantises_chunks(DType dtype, const runtime::DeviceProperties& device) {
   return running_architecture(device) < 89 || !byte_format(dtype).unsigned_zero;
 }
 

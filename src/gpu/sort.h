@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "runtime/stream.h"
+#include "seamops/runtime/stream.h"
 
 namespace seamops::gpu {
 

@@ -15,13 +15,20 @@ inline constexpr int kTaskThreads = kTaskWarps * kWarp;
 // Few tasks go in small blocks, so that they spread over every SM.
 inline Grid grid_for_tasks(int64_t tasks, const runtime::Stream& stream,
                            int most_warps = kTaskWarps) {
-  const int64_t on_each = tasks / runtime::device(stream.device).multiprocessors;
+  const int64_t on_each = tasks / runtime::properties(stream.device()).multiprocessors;
   const int64_t warps = lesser<int64_t>(greater<int64_t>(on_each, 1), most_warps);
   const int64_t blocks = ceil_div(tasks, warps);
   const int64_t layers = greater<int64_t>(ceil_div(blocks, kMaxBlocks), 1);
   return {.blocks = ceil_div(blocks, layers),
           .threads = static_cast<int>(warps) * kWarp,
           .layers = layers};
+}
+
+// The pieces in a warp's tile: `most`, or fewer where that is needed to give every SM some.
+inline int64_t pieces_in_tile(int64_t pieces, int64_t most, const runtime::Stream& stream) {
+  const int64_t spread =
+      pieces / (int64_t{16} * runtime::properties(stream.device()).multiprocessors);
+  return lesser(round_up<int64_t>(spread + 1, kWarp), most);
 }
 
 // With no loop over tasks, a kernel needs fewer registers.
@@ -35,7 +42,7 @@ SEAMOPS_DEVICE void with_own_task(int64_t tasks, Body body) {
 // For kernels with one item a thread and little to do for it.
 inline Grid grid_for_items(int64_t items, const runtime::Stream& stream) {
   constexpr int kThreads = 256;
-  const int64_t resident = int64_t{8} * runtime::device(stream.device).multiprocessors;
+  const int64_t resident = int64_t{8} * runtime::properties(stream.device()).multiprocessors;
   return {lesser(ceil_div<int64_t>(items, kThreads), resident), kThreads};
 }
 
@@ -64,7 +71,7 @@ class Spans {
                        const runtime::Stream& stream) {
     constexpr int64_t kTasksForEachSm = 256;
     const int64_t steps = greater<int64_t>(ceil_div<int64_t>(pieces, step), 1);
-    const int64_t wanted = kTasksForEachSm * runtime::device(stream.device).multiprocessors;
+    const int64_t wanted = kTasksForEachSm * runtime::properties(stream.device()).multiprocessors;
     const int64_t longest = lesser<int64_t>(greater<int64_t>(rows * steps / wanted, 1), most_steps);
     return {pieces, step * static_cast<int>(ceil_div(steps, ceil_div(steps, longest)))};
   }

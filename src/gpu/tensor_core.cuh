@@ -10,7 +10,7 @@
 
 namespace seamops::gpu {
 
-inline bool has_tensor_cores(const runtime::Device& device) {
+inline bool has_tensor_cores(const runtime::DeviceProperties& device) {
   return running_architecture(device) >= 80;
 }
 

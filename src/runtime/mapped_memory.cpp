@@ -1,29 +1,24 @@
 #include "runtime/mapped_memory.h"
 
+#include "runtime/relaxed_capture.h"
 #include "runtime/status.h"
 
 namespace seamops::runtime {
 
 void* allocate_mapped(size_t bytes) {
-  // A capture in progress forbids allocation unless this thread relaxes it.
-  auto mode = SEAMOPS_VENDOR(StreamCaptureModeRelaxed);
-  check(SEAMOPS_VENDOR(ThreadExchangeStreamCaptureMode)(&mode), "relaxing graph capture");
+  const RelaxedCapture relaxed;
   void* memory = nullptr;
-  const vendor::Status status = vendor::allocate_mapped(&memory, bytes);
-  static_cast<void>(SEAMOPS_VENDOR(ThreadExchangeStreamCaptureMode)(&mode));
-  check(status, "allocating host-visible memory");
+  SEAMOPS_CHECK(vendor::allocate_mapped(&memory, bytes));
   return memory;
 }
 
-void free_mapped(void* memory) noexcept { static_cast<void>(vendor::free_mapped(memory)); }
+void free_mapped(void* memory) noexcept { succeeded(vendor::free_mapped(memory)); }
 
 void* address_on_gpu(const void* host) noexcept {
   void* mapped = nullptr;
-  if (SEAMOPS_VENDOR(HostGetDevicePointer)(&mapped, const_cast<void*>(host), 0) ==
-      SEAMOPS_VENDOR(Success))
-    return mapped;
-  static_cast<void>(SEAMOPS_VENDOR(GetLastError)());
-  return nullptr;
+  return succeeded(SEAMOPS_VENDOR(HostGetDevicePointer)(&mapped, const_cast<void*>(host), 0))
+             ? mapped
+             : nullptr;
 }
 
 }  // namespace seamops::runtime

@@ -4,24 +4,38 @@
 
 namespace seamops::runtime {
 
-std::string explain(vendor::Status status) {
+bool succeeded(vendor::Status status) noexcept {
+  if (status == SEAMOPS_VENDOR(Success)) return true;
   static_cast<void>(SEAMOPS_VENDOR(GetLastError)());
+  return false;
+}
+
+vendor::Status answered(vendor::Status status, bool& done) noexcept {
+  done = succeeded(status);
+  return status == SEAMOPS_VENDOR(ErrorNotReady) ? SEAMOPS_VENDOR(Success) : status;
+}
+
+std::string explain(vendor::Status status) {
   if (status == SEAMOPS_VENDOR(ErrorInsufficientDriver)) {
     int driver = 0;
-    static_cast<void>(SEAMOPS_VENDOR(DriverGetVersion)(&driver));
+    succeeded(SEAMOPS_VENDOR(DriverGetVersion)(&driver));
     if (driver == 0) return concat("no ", vendor::kName, " driver is installed");
     return concat("the driver (version ", driver, ") is too old for this build, which uses ",
                   vendor::kName, ' ', SEAMOPS_GPU_TOOLKIT);
   }
   std::string text = SEAMOPS_VENDOR(GetErrorString)(status);
-  if (status != vendor::kNoKernelImage) return text;
+  if (!vendor::lacks_kernel_image(status)) return text;
   return concat(text, ": seamops was built for ", SEAMOPS_GPU_ARCHITECTURES,
                 ", not for this card; build it again on this machine");
 }
 
-void raise_device_error(vendor::Status status, const char* doing) {
+void raise_vendor_error(int code, const char* call, const char* file, int line) {
+  const auto status = static_cast<vendor::Status>(code);
+  succeeded(status);
   throw Error(SEAMOPS_DEVICE_ERROR,
-              concat(vendor::kName, " failed while ", doing, ": ", explain(status)));
+              concat(explain(status), " (", SEAMOPS_VENDOR(GetErrorName)(status), " from ", call,
+                     " at ", file, ':', line, ')'),
+              code);
 }
 
 }  // namespace seamops::runtime

@@ -8,6 +8,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "seamops/config.h"
+
 #ifdef SEAMOPS_WITH_HIP
 #include <hip/hip_runtime.h>
 #define SEAMOPS_VENDOR(name) hip##name
@@ -46,8 +48,11 @@ struct LaunchConfig {
 #ifdef SEAMOPS_WITH_HIP
 
 inline constexpr const char* kName = "HIP";
-inline constexpr Status kNoKernelImage = hipErrorNoBinaryForGpu;
 using DeviceProperties = hipDeviceProp_t;
+
+inline bool lacks_kernel_image(Status status) {
+  return status == hipErrorNoBinaryForGpu || status == hipErrorInvalidDeviceFunction;
+}
 
 inline int nvidia_architecture(const DeviceProperties& /*properties*/) { return 0; }
 inline size_t max_shared_bytes(const DeviceProperties& p) { return p.sharedMemPerBlock; }
@@ -84,6 +89,11 @@ SEAMOPS_DEVICE void sync_wave() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
+// On memory from `allocate_mapped`. At system scope it goes over the bus as one atomic.
+SEAMOPS_DEVICE uint32_t compare_and_swap_mapped(uint32_t* word, uint32_t expected, uint32_t value) {
+  return atomicCAS_system(word, expected, value);
+}
+
 SEAMOPS_DEVICE float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 
 SEAMOPS_DEVICE uint16_t float_to_half(float value) {
@@ -94,8 +104,9 @@ SEAMOPS_DEVICE uint16_t float_to_half(float value) {
 #else
 
 inline constexpr const char* kName = "CUDA";
-inline constexpr Status kNoKernelImage = cudaErrorNoKernelImageForDevice;
 using DeviceProperties = cudaDeviceProp;
+
+inline bool lacks_kernel_image(Status status) { return status == cudaErrorNoKernelImageForDevice; }
 
 inline int nvidia_architecture(const DeviceProperties& p) { return 10 * p.major + p.minor; }
 inline size_t max_shared_bytes(const DeviceProperties& p) { return p.sharedMemPerBlockOptin; }
@@ -134,6 +145,10 @@ SEAMOPS_DEVICE T shuffle(T value, int lane) {
 SEAMOPS_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote); }
 
 SEAMOPS_DEVICE void sync_wave() { __syncwarp(); }
+
+SEAMOPS_DEVICE uint32_t compare_and_swap_mapped(uint32_t* word, uint32_t expected, uint32_t value) {
+  return atomicCAS(word, expected, value);
+}
 
 SEAMOPS_DEVICE float half_to_float(uint16_t bits) {
   float value;

@@ -7,7 +7,29 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-# The library exports only its C API, so the tests of the core compile their own copy.
+# ThreadSanitizer needs its library, and a kernel whose address layout it knows.
+include(CheckCXXSourceRuns)
+block()
+  set(CMAKE_REQUIRED_FLAGS -fsanitize=thread)
+  set(CMAKE_REQUIRED_LINK_OPTIONS -fsanitize=thread)
+  check_cxx_source_runs("int main() {}" SEAMOPS_HAS_THREAD_SANITIZER)
+endblock()
+
+function(seamops_add_test_with_thread_sanitizer target)
+  if(SEAMOPS_HAS_THREAD_SANITIZER)
+    target_compile_options(${target} PRIVATE -fsanitize=thread -g1)
+    target_link_options(${target} PRIVATE -fsanitize=thread)
+  else()
+    message(STATUS "seamops: ${target} runs without ThreadSanitizer, which does not work here")
+  endif()
+  add_test(NAME ${target} COMMAND ${target})
+endfunction()
+
+if(TARGET seamops::compat)
+  add_subdirectory(runtime)
+endif()
+
+# The library exports only its public API, so the tests of the core compile their own copy.
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 file(GLOB core_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/core/*.cpp)
 add_executable(seamops_tests ${test_sources} ${core_sources})
@@ -21,7 +43,7 @@ if(SEAMOPS_HAS_FLOAT16)
   add_executable(seamops_wave64_tests wave64/lanes_test.cpp)
   target_include_directories(seamops_wave64_tests PRIVATE
     wave64 ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-  target_compile_definitions(seamops_wave64_tests PRIVATE SEAMOPS_WITH_HIP SEAMOPS_GPU_SOURCE)
+  target_compile_definitions(seamops_wave64_tests PRIVATE SEAMOPS_GPU_SOURCE)
   target_compile_options(seamops_wave64_tests PRIVATE -Wno-attributes -Wno-unknown-pragmas)
   target_link_libraries(seamops_wave64_tests PRIVATE GTest::gtest_main)
   add_test(NAME seamops_wave64_tests COMMAND seamops_wave64_tests)

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <thread>
 
-#include "runtime/device.h"
 #include "seamops/attention.h"
+#include "seamops/runtime/device.h"
 #include "support.h"
 
 namespace seamops::test {

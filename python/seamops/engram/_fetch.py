@@ -71,18 +71,21 @@ class SideStream:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return SideStream, ()  # a copy of a table has a stream of its own
 
-    def start(self, fetch: Callable[[Tensor], Fetch], ids: Tensor, *read: Tensor | None) -> Fetch:
+    def start(self, fetch: Callable[[], Fetch], ids: Tensor, *read: Tensor | None) -> Fetch:
+        """`fetch` reads `ids` and `read`.
+
+        The ids are a copy, since a caller may overwrite its own.
+        """
         if self._stream is None or self._stream.device != ids.device:
             # A high priority gets the fetch an SM as soon as a long kernel frees one.
             self._stream = torch.cuda.Stream(ids.device, priority=-1)
-        ids = ids.clone()  # the caller may overwrite its own at once
         self._stream.wait_stream(torch.cuda.current_stream(ids.device))
         self._is_captured = torch.cuda.is_current_stream_capturing()
         for tensor in (ids, *read):
             if tensor is not None and tensor.is_cuda:
                 tensor.record_stream(self._stream)
         with torch.cuda.stream(self._stream):
-            started = fetch(ids)
+            started = fetch()
             started._done = self._stream.record_event()
         return started
 

@@ -178,13 +178,20 @@ class EngramTable(nn.Module):
 
     def _start(self, ids: Tensor) -> Fetch:
         sharding, stored = self._sharding, (self.weight, self.scales)
-        if sharding.group is not None and self._peers is None:
+        exchanges = sharding.group is not None and self._peers is None
+        size = ids.numel() * self.dim * self.out_dtype.itemsize
+        aside = ids.is_cuda and (
+            exchanges or sharding.on_host or size >= _LEAST_BYTES_FOR_SIDE_STREAM
+        )
+        if aside or (self._is_trainable and not exchanges):
+            ids = ids.clone()  # they are read later, and the caller may overwrite its own at once
+        if exchanges:
             exchange = functools.partial(
-                _all_to_all.fetch, sharding, *stored, self.out_dtype, self._capacity
+                _all_to_all.fetch, sharding, *stored, self.out_dtype, self._capacity, ids
             )
-            return self._side_stream.start(exchange, ids, *stored) if ids.is_cuda else exchange(ids)
+            return self._side_stream.start(exchange, ids, *stored) if aside else exchange()
 
-        route = LocalRoute(ids.clone() if self._is_trainable else ids, self.num_rows)
+        route = LocalRoute(ids, self.num_rows)
         if not ids.is_cuda:
             try:
                 return Fetch(self._read(ids), route)
@@ -195,11 +202,12 @@ class EngramTable(nn.Module):
             # Sorted here, since beside a matmul each of the sort's kernels would wait for an SM.
             requests, _, places, _ = bucket(ids, self.num_rows, 1)
             return self._side_stream.start(
-                lambda ids: Fetch(embedding_fetch(self._read(ids), places), route), requests, places
+                lambda: Fetch(embedding_fetch(self._read(requests), places), route),
+                requests,
+                places,
             )
-        size = ids.numel() * self.dim * self.out_dtype.itemsize
-        if sharding.on_host or size >= _LEAST_BYTES_FOR_SIDE_STREAM:
-            return self._side_stream.start(lambda ids: Fetch(self._read(ids), route), ids, *stored)
+        if aside:
+            return self._side_stream.start(lambda: Fetch(self._read(ids), route), ids, *stored)
         return Fetch(self._read(ids), route)
 
     def _read(self, ids: Tensor) -> Tensor:

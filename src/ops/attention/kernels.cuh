@@ -3,7 +3,7 @@
 
 #include "gpu/fault.cuh"
 #include "ops/attention/plan.h"
-#include "runtime/stream.h"
+#include "seamops/runtime/stream.h"
 
 namespace seamops::attention {
 

@@ -26,7 +26,7 @@ bool fits_lane_groups(const Part& part, const Rope& rope) {
          (part.scaling != Scaling::fixed_per_channel || loads_in_chunks(part.scale));
 }
 
-bool fits_lane_groups(const Plan& plan, const runtime::Device& device) {
+bool fits_lane_groups(const Plan& plan, const runtime::DeviceProperties& device) {
   for (const Part& part : plan.parts) {
     if (!fits_lane_groups(part, plan.rope) ||
         !gpu::quantises_chunks(part.destination.dtype, device))
@@ -41,7 +41,7 @@ bool fits_lane_groups(const Plan& plan, const runtime::Device& device) {
 
 void launch_gpu_kernel(const Plan& plan, const runtime::Stream& stream, FaultSink faults) {
   const auto try_launch = plan.rotation ? try_launch_rotating : try_launch_streaming;
-  if (!fits_lane_groups(plan, runtime::device(stream.device)) ||
+  if (!fits_lane_groups(plan, runtime::properties(stream.device())) ||
       !try_launch(plan, stream, faults)) {
     launch_generic(plan, stream, faults);
   }

@@ -5,7 +5,7 @@
 #include "cpu/isa.h"
 #include "ops/attention/plan.h"
 #include "ops/attention/signature.h"
-#include "runtime/stream.h"
+#include "seamops/runtime/stream.h"
 
 namespace seamops::attention {
 

@@ -158,7 +158,7 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(Layout<kWidth>::kThreads,
 template <int kWidth>
 bool try_launch(const Plan& plan, const runtime::Stream& stream, FaultSink faults) {
   using L = Layout<kWidth>;
-  const runtime::Device& device = runtime::device(stream.device);
+  const runtime::DeviceProperties& device = runtime::properties(stream.device());
   const int64_t resident_groups = int64_t{device.multiprocessors} * L::kGroups;
   const Tiling tiling(plan, L::kGroups, Tiling::run_length(plan, resident_groups, kRunLength));
   if (L::kSharedBytes > device.max_shared_bytes || tiling.blocks() >= Divisor::kLimit) {
@@ -178,7 +178,7 @@ bool try_launch_rotating(const Plan& plan, const runtime::Stream& stream, FaultS
   // fp32 heads are owed fp32 arithmetic, which tensor cores lack.
   if (plan.input_type() == DType::float32 || plan.rotation.dtype == DType::float64 ||
       plan.parts[2].width != plan.head_width() ||
-      !gpu::has_tensor_cores(runtime::device(stream.device))) {
+      !gpu::has_tensor_cores(runtime::properties(stream.device()))) {
     return false;
   }
   switch (plan.head_width()) {

@@ -61,7 +61,7 @@ bool try_launch_streaming(const Plan& plan, const runtime::Stream& stream, Fault
   const int groups = kThreads / lanes;
   const int lane_bytes = kLaneWidth * size_of(plan.input_type());
   const int64_t resident_groups =
-      int64_t{runtime::device(stream.device).multiprocessors} * kResidentBlocks * groups;
+      int64_t{runtime::properties(stream.device()).multiprocessors} * kResidentBlocks * groups;
   const Tiling tiling(plan, groups,
                       Tiling::run_length(plan, resident_groups, kStagedBytesPerLane / lane_bytes));
   const gpu::Grid grid{tiling.blocks() + ceil_div<int64_t>(plan.tokens.check_count(), kThreads),

@@ -89,7 +89,7 @@ struct EmbeddingBucket {
 
   static void run_on_gpu(const BucketPlan& plan, void* workspace, const runtime::Stream& stream,
                          FaultSink faults) {
-    const Scratch scratch(workspace, plan, stream.device);
+    const Scratch scratch(workspace, plan, stream.device());
     const Buckets& buckets = scratch.buckets;
     const SortedIds sorted = scratch.sorter.sort_on_gpu(
         plan.ids, buckets.distinct, buckets.count, stream, plan.is_lenient ? FaultSink{} : faults);

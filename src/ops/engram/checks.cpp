@@ -1,8 +1,8 @@
 #include "ops/engram/checks.h"
 
 #include "core/error.h"
-#include "runtime/device.h"
 #include "runtime/mapped_memory.h"
+#include "seamops/runtime/device.h"
 
 namespace seamops::engram {
 

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "gpu/sort.h"
-#include "runtime/device.h"
+#include "seamops/runtime/device.h"
 
 namespace seamops::engram {
 

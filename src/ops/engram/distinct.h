@@ -6,7 +6,7 @@
 
 #include "core/workspace.h"
 #include "ops/engram/ids.h"
-#include "runtime/stream.h"
+#include "seamops/runtime/stream.h"
 
 namespace seamops::engram {
 

@@ -123,11 +123,8 @@ template <class Mover>
 void launch(const FetchPlan& plan, int piece_elements, const runtime::Stream& stream,
             FaultSink faults) {
   const int64_t row_pieces = plan.width / piece_elements;
-  // Smaller tiles where that is needed to give every SM some.
-  const int64_t spread =
-      plan.ids.count * row_pieces / (int64_t{16} * runtime::device(stream.device).multiprocessors);
   const int64_t tile_pieces =
-      lesser<int64_t>(round_up<int64_t>(spread + 1, kWarp), kUnroll * kWarp);
+      gpu::pieces_in_tile(plan.ids.count * row_pieces, kUnroll * kWarp, stream);
   const auto span_pieces = static_cast<int>(greater<int64_t>(lesser(row_pieces, tile_pieces), 1));
   const int tile_rows = lesser(static_cast<int>(tile_pieces / span_pieces), kWarp);
   const gpu::Spans spans(row_pieces, span_pieces);

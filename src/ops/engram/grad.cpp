@@ -72,7 +72,7 @@ struct EmbeddingGrad {
 
   static void run_on_gpu(const GradPlan& plan, void* workspace, const runtime::Stream& stream,
                          FaultSink faults) {
-    const Scratch scratch(workspace, plan.ids.count, plan.ids.rows, plan.width, stream.device);
+    const Scratch scratch(workspace, plan.ids.count, plan.ids.rows, plan.width, stream.device());
     const SortedIds sorted =
         scratch.sorter.sort_on_gpu(plan.ids, plan.row_ids, plan.count, stream, faults);
     launch_sum_runs(plan, sorted, scratch.partial, stream);

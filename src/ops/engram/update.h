@@ -7,8 +7,8 @@
 
 #include "cpu/isa.h"
 #include "ops/engram/ids.h"
-#include "runtime/stream.h"
 #include "seamops/engram.h"
+#include "seamops/runtime/stream.h"
 
 namespace seamops::engram {
 

@@ -9,7 +9,7 @@
 #include "core/gather.h"
 #include "core/view.h"
 #include "cpu/isa.h"
-#include "runtime/stream.h"
+#include "seamops/runtime/stream.h"
 
 namespace seamops::jagged {
 

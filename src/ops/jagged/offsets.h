@@ -5,7 +5,7 @@
 
 #include "core/fault.h"
 #include "core/flat_rows.h"
-#include "runtime/stream.h"
+#include "seamops/runtime/stream.h"
 
 namespace seamops::jagged {
 

@@ -7,7 +7,7 @@
 #include "core/view.h"
 #include "core/workspace.h"
 #include "cpu/isa.h"
-#include "runtime/stream.h"
+#include "seamops/runtime/stream.h"
 
 namespace seamops::moe {
 

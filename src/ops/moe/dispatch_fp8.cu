@@ -139,7 +139,7 @@ void launch_quantise(const DispatchPlan& plan, const runtime::Stream& stream, Fa
   };
   if (block_width % 16 != 0 || block_width > kWidestStaged ||
       !gpu::divide_into(16, plan.width, plan.x, plan.out) ||
-      !gpu::quantises_chunks(plan.out.dtype, runtime::device(stream.device))) {
+      !gpu::quantises_chunks(plan.out.dtype, runtime::properties(stream.device()))) {
     const Shares shares(plan, {blocks, kWarp >> team_bits(1)});
     return gpu::launch(quantise_to_rows<T>, gpu::grid_for_tasks(shares.tasks, stream), stream, plan,
                        shares, team_bits(1), faults);

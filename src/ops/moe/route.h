@@ -6,7 +6,7 @@
 #include "core/divisor.h"
 #include "core/fault.h"
 #include "core/view.h"
-#include "runtime/stream.h"
+#include "seamops/runtime/stream.h"
 
 namespace seamops::moe {
 

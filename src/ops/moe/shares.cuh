@@ -66,7 +66,7 @@ struct Shares {
 inline int span_length(const DispatchPlan& plan, int64_t units, int64_t least, int64_t most,
                        const runtime::Stream& stream) {
   const int64_t spread =
-      plan.tokens * units / (int64_t{8} * runtime::device(stream.device).multiprocessors);
+      plan.tokens * units / (int64_t{8} * runtime::properties(stream.device()).multiprocessors);
   const int64_t spans = ceil_div(units, lesser(greater(spread, least), most));
   return static_cast<int>(lesser(
       round_up(ceil_div(units, greater<int64_t>(spans, 1)) + (units == 0 ? 1 : 0), least), most));

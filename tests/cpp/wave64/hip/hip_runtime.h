@@ -78,13 +78,14 @@ inline uint64_t __ballot(bool vote) {
 
 // NOLINTEND(bugprone-reserved-identifier)
 
-// The host's side is only named, never called.
-enum hipError_t { hipErrorNoBinaryForGpu };
+// The rest is only named, never called.
+enum hipError_t { hipErrorNoBinaryForGpu, hipErrorInvalidDeviceFunction };
 enum { hipHostMallocMapped, hipHostMallocPortable, hipHostMallocCoherent };
 using hipStream_t = void*;
 struct hipDeviceProp_t {
   size_t sharedMemPerBlock;
 };
+uint32_t atomicCAS_system(uint32_t* word, uint32_t expected, uint32_t value);
 hipError_t hipHostMalloc(void** memory, size_t bytes, unsigned flags);
 hipError_t hipHostFree(void* memory);
 hipError_t hipLaunchKernel(const void* kernel, dim3 blocks, dim3 threads, void** arguments,
