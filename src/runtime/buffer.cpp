@@ -46,11 +46,15 @@ class Buffer::Allocation {
     const DeviceGuard guard(stream.device());
     const RelaxedCapture relaxed;
     const Memory& memory = per_device<Memory>(stream.device());
-    if (succeeded(SEAMOPS_VENDOR(MallocFromPoolAsync)(&data, bytes, memory.pool, stream.native())))
-      return;
-    // Frees that are still under way may make room.
-    if (!is_in_graph_) release_unused_memory(stream.device());
-    SEAMOPS_CHECK(SEAMOPS_VENDOR(MallocFromPoolAsync)(&data, bytes, memory.pool, stream.native()));
+    const auto allocate = [&] {
+      const vendor::Status status =
+          SEAMOPS_VENDOR(MallocFromPoolAsync)(&data, bytes, memory.pool, stream.native());
+      // The pool keeps what a failed attempt took, which may be all of the device's memory.
+      if (!succeeded(status) && !is_in_graph_) release_unused_memory(stream.device());
+      return status;
+    };
+    // The first attempt's wait lets frees that were under way make room for the second.
+    if (!succeeded(allocate())) SEAMOPS_CHECK(allocate());
   }
 
   Allocation(const Allocation&) = delete;

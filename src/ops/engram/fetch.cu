@@ -111,7 +111,7 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads,
                                                           SEAMOPS_GRID_CONSTANT FetchPlan plan,
                                                           const SEAMOPS_GRID_CONSTANT Tiling tiling,
                                                           int64_t warps, FaultSink faults) {
-  gpu::await_predecessor();
+  gpu::await_predecessor(!plan.table_is_on_host);
   gpu::with_own_task(warps, [&](int64_t tile) {
     if (warps == tiling.tiles) return fetch_tile<Mover>(plan, tiling, tile, faults);
 #pragma unroll 1

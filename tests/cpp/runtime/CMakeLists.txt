@@ -12,9 +12,9 @@ set_tests_properties(seamops_runtime_tests PROPERTIES
 if(SEAMOPS_BACKEND STREQUAL "HIP")
   # A macro for a name that HIP lacks would show only when someone used it.
   file(STRINGS ${PROJECT_SOURCE_DIR}/compat/hip/cuda_runtime_api.h aliases REGEX "^#define cuda")
-  list(TRANSFORM aliases REPLACE "#define (cuda[^ ]*) (.*)" "#ifndef \\2\nusing ::\\1\;\n#endif\n")
-  list(JOIN aliases "" aliases)
-  file(CONFIGURE OUTPUT aliases.cpp CONTENT "#include <cuda_runtime.h>\nnamespace known {\n${aliases}}\n")
+  list(JOIN aliases "\n" aliases)
+  string(REGEX REPLACE "#define (cuda[^ ]*) ([^\n]*)" "#ifndef \\2\nusing ::\\1;\n#endif" aliases "${aliases}")
+  file(CONFIGURE OUTPUT aliases.cpp CONTENT "#include <cuda_runtime.h>\nnamespace known {\n${aliases}\n}\n")
   target_sources(seamops_runtime_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/aliases.cpp)
 endif()
 
@@ -45,3 +45,11 @@ if(SEAMOPS_BACKEND STREQUAL "CUDA" AND EXISTS "${torch_root}/lib/libc10_cuda.so"
 else()
   message(STATUS "seamops: skipping the comparison with libtorch, which needs a PyTorch for CUDA")
 endif()
+
+# The manual's C++ samples compile.
+foreach(page IN ITEMS runtime compat)
+  file(READ ${PROJECT_SOURCE_DIR}/docs/${page}.md text)
+  string(REGEX REPLACE ".*```cpp\n([^`]*(`[^`]+)*)```.*" "\\1" sample "${text}")
+  file(CONFIGURE OUTPUT ${page}_sample.cpp CONTENT "${sample}" @ONLY)
+  target_sources(seamops_runtime_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${page}_sample.cpp)
+endforeach()

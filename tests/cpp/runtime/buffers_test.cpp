@@ -64,6 +64,7 @@ TEST_F(Buffers, TooLargeAnAllocationLeavesTheDeviceUsable) {
   const size_t too_much = 2 * properties(0).memory_bytes;
   EXPECT_THAT([&] { Buffer buffer(too_much); },
               throws(cudaGetErrorString(cudaErrorMemoryAllocation)));
+  EXPECT_LT(reserved_bytes(), too_much / 100);
   EXPECT_EQ(last_byte(filled(3)), 3);
 }
 
