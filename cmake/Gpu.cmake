@@ -71,7 +71,7 @@ else()
   add_library(seamops_gpu OBJECT ${runtime_sources} ${gpu_kernel_sources})
   target_link_libraries(seamops_gpu PRIVATE seamops_options seamops::vendor)
   target_sources(seamops PRIVATE $<TARGET_OBJECTS:seamops_gpu>)
-  target_link_libraries(seamops PRIVATE seamops::vendor)
+  target_link_libraries(seamops PRIVATE seamops::vendor ${CMAKE_DL_LIBS})
   # The runtime comes from seamops::vendor, so linking needs only a C++ compiler.
   set_target_properties(seamops PROPERTIES LINKER_LANGUAGE CXX)
   add_subdirectory(compat)

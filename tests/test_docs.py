@@ -17,5 +17,6 @@ SAMPLES = {
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_sample(name):
+def test_sample(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     exec(compile(SAMPLES[name], name, "exec"), {})

@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 #include <mutex>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -63,6 +64,12 @@ std::vector<int64_t> gpus_in_use() {
 
 bool defer_faults(bool on) { return seamops_defer_faults(on ? 1 : 0) != 0; }
 
+void trace_start(const std::string& path, std::optional<int64_t> data_bytes) {
+  raise_unless_ok(seamops_trace_start(path.c_str(), data_bytes.value_or(SEAMOPS_ABSENT)));
+}
+
+void trace_stop() { raise_unless_ok(seamops_trace_stop()); }
+
 std::string info() {
   const char* json = nullptr;
   raise_unless_ok(seamops_info(&json));
@@ -115,6 +122,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(seamops, library) {
   library.def("_defer_faults(bool on) -> bool");
   library.def("_gpus_in_use() -> int[]");
   library.def("_info() -> str");
+  library.def("_trace_start(str path, int? data_bytes) -> ()");
+  library.def("_trace_stop() -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(seamops, CompositeExplicitAutograd, library) {
@@ -122,6 +131,8 @@ STABLE_TORCH_LIBRARY_IMPL(seamops, CompositeExplicitAutograd, library) {
   library.impl("_defer_faults", TORCH_BOX(&defer_faults));
   library.impl("_gpus_in_use", TORCH_BOX(&gpus_in_use));
   library.impl("_info", TORCH_BOX(&info));
+  library.impl("_trace_start", TORCH_BOX(&trace_start));
+  library.impl("_trace_stop", TORCH_BOX(&trace_stop));
 }
 
 }  // namespace seamops::binding

@@ -134,6 +134,20 @@ typedef void (*seamops_parallel_for)(int64_t count, int64_t grain, seamops_range
 /* Puts CPU kernels on the host program's threads. NULL restores the default, OpenMP. */
 SEAMOPS_API void seamops_set_parallel_for(seamops_parallel_for parallel_for);
 
+/* ---- Tracing ----
+ *
+ * A trace has a line of JSON for each call, from every thread. docs/tracing.md has the format, and
+ * the environment variables that trace a program with no change to it. */
+
+/* Appends to the file at `path`, where %p stands for the process id and %r for the rank. Up to
+ * `data_bytes` of tensors are saved too, which makes each call wait for its stream: 0 saves none,
+ * and SEAMOPS_ABSENT leaves it to the environment. Traces nest, and the latest one gets the calls.
+ */
+SEAMOPS_API seamops_status seamops_trace_start(const char* path, int64_t data_bytes);
+
+/* Ends the latest trace. It fails if any of that could not be written. */
+SEAMOPS_API seamops_status seamops_trace_stop(void);
+
 /* ---- The build ---- */
 
 /* Points `json` at an object with the version, the back ends, the CPU instruction set in use and

@@ -8,7 +8,7 @@ from seamops._attention import qkv_norm_rope_cache
 from seamops._embedding import embedding_fetch, embedding_grad, ngram_hash
 from seamops._jagged import dense_to_jagged, jagged_to_dense, lengths_to_offsets
 from seamops._moe import Routing, moe_combine, moe_dispatch, moe_dispatch_fp8, moe_route
-from seamops._runtime import check_faults, info, synchronize
+from seamops._runtime import check_faults, info, synchronize, trace
 from seamops.engram import EngramTable
 
 __all__ = [
@@ -30,13 +30,14 @@ __all__ = [
     "optim",
     "qkv_norm_rope_cache",
     "synchronize",
+    "trace",
 ]
 
-_INTEGRATIONS = ("fbgemm", "transformers")
+_LAZY = ("fbgemm", "kit", "transformers")
 
 
 def __getattr__(name: str) -> ModuleType:
-    # On first use, since they may import packages that seamops does not require.
-    if name in _INTEGRATIONS:
+    # On first use, since they import packages that most programs do not need.
+    if name in _LAZY:
         return importlib.import_module(f"seamops.{name}")
     raise AttributeError(f"module 'seamops' has no attribute {name!r}")

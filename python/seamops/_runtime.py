@@ -1,7 +1,8 @@
-"""The build, and faults from GPU kernels."""
+"""The build, tracing, and faults from GPU kernels."""
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,22 @@ def info() -> dict[str, Any]:
     report["cpu"]["threads"] = torch.get_num_threads()
     report["torch"] = str(torch.__version__)
     return report
+
+
+@contextlib.contextmanager
+def trace(path: str | os.PathLike[str], *, data_bytes: int | None = None) -> Iterator[None]:
+    """Appends a line of JSON to `path` for each call, from every thread. See docs/tracing.md.
+
+    Args:
+        path: `%p` stands for the process id, and `%r` for the rank.
+        data_bytes: saves the tensors too, up to so many bytes, which makes each call wait for its
+            stream. By default `SEAMOPS_TRACE_DATA` decides.
+    """
+    ops._trace_start(os.fspath(path), data_bytes)
+    try:
+        yield
+    finally:
+        ops._trace_stop()
 
 
 def check_faults(device: Device = None) -> None:

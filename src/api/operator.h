@@ -9,7 +9,9 @@
 
 #include "api/boundary.h"
 #include "api/fault_record.h"
+#include "api/traced_call.h"
 #include "core/arguments.h"
+#include "runtime/range.h"
 #include "seamops/runtime/device.h"
 #include "seamops/runtime/stream.h"
 
@@ -31,18 +33,22 @@ size_t workspace_bytes_of([[maybe_unused]] Arguments<typename Op::Args>& args) {
 
 template <class Op>
 seamops_status workspace_size(const typename Op::Args* given, size_t* bytes) {
-  return guarded(Op::kSignature.name, [&] {
+  const seamops_status status = guarded(Op::kSignature.name, [&] {
     if (bytes == nullptr) refuse("bytes is NULL, expected a place for the result");
     Arguments args(Op::kSignature, given);
     *bytes = workspace_bytes_of<Op>(args);
   });
+  // A call that is refused here never gets further.
+  if (status == SEAMOPS_OK || !trace::is_on()) return status;
+  return TracedCall(Op::kSignature, given, nullptr).finish(status);
 }
 
 template <class Op>
-seamops_status call(const typename Op::Args* given, void* workspace, size_t workspace_bytes,
-                    [[maybe_unused]] void* stream_handle,
-                    [[maybe_unused]] seamops_fault_record* faults) {
+seamops_status run(const typename Op::Args* given, void* workspace, size_t workspace_bytes,
+                   [[maybe_unused]] void* stream_handle,
+                   [[maybe_unused]] seamops_fault_record* faults) {
   static_assert(Op::kSignature.covers_struct(), "the field list differs from the C struct");
+  const runtime::Range range(Op::kSignature.name);
   return guarded(Op::kSignature.name, [&] {
     Arguments args(Op::kSignature, given);
     const auto plan = Op::check(args);
@@ -58,6 +64,22 @@ seamops_status call(const typename Op::Args* given, void* workspace, size_t work
       raise_no_gpu_back_end();
     }
   });
+}
+
+template <class Op>
+seamops_status call(const typename Op::Args* given, void* workspace, size_t workspace_bytes,
+                    void* stream, seamops_fault_record* faults) {
+  if (!trace::is_on()) [[likely]]
+    return run<Op>(given, workspace, workspace_bytes, stream, faults);
+
+  TracedCall traced(Op::kSignature, given, stream);
+  const auto check = [&] {
+    Arguments args(Op::kSignature, given);
+    Op::check(args);
+  };
+  if (traced.saves_data() && guarded(Op::kSignature.name, check) == SEAMOPS_OK)
+    traced.save_inputs();
+  return traced.finish(run<Op>(given, workspace, workspace_bytes, stream, faults));
 }
 
 }  // namespace seamops::api

@@ -1,5 +1,5 @@
-// An operator's one list of fields. Its defaults, the names in its errors and faults, and its
-// PyTorch schema all come from here, and the compiler holds the list to the C struct.
+// An operator's one list of fields. Its defaults, the names in its errors and faults, its
+// trace and its PyTorch schema all come from here, and the compiler holds the list to the C struct.
 #pragma once
 
 #include <cstddef>
@@ -49,6 +49,7 @@ struct Field {
   size_t size;
   double default_value = 0;  // of a real or an integer; other kinds start as zero or absent
   std::span<const char* const> choices = {};
+  bool is_updated = false;  // of an output whose old values are read
 
   template <FieldKind kKind>
   FieldType<kKind>& in(void* args) const {
@@ -62,7 +63,8 @@ constexpr size_t checked_field_size() {
   return sizeof(Member);  // NOLINT(bugprone-sizeof-expression): a tensor field is a pointer
 }
 
-// Declares a member of the struct `Args`. What follows sets `default_value` or `choices`.
+// Declares a member of the struct `Args`. What follows sets those of its members that have
+// defaults.
 #define SEAMOPS_FIELD(field_kind, member, ...)                                               \
   Field {                                                                                    \
     .name = #member, .kind = FieldKind::field_kind, .offset = offsetof(Args, member),        \

@@ -65,6 +65,10 @@ void Tensor::measure() {
   if (empty) numel_ = 0;
 }
 
+int64_t Tensor::bytes_before_first() const {
+  return (reinterpret_cast<intptr_t>(raw_.data) & (kMaxSpan - 1)) - extent_.begin;
+}
+
 bool Tensor::has_shape(std::initializer_list<int64_t> sizes) const {
   return std::ranges::equal(shape().sizes, sizes);
 }

@@ -67,6 +67,9 @@ class Tensor {
   int64_t numel() const { return numel_; }
   Extent extent() const { return extent_; }
 
+  // From its lowest address to that of index (0, 0, ...), which only negative strides make differ.
+  int64_t bytes_before_first() const;
+
   // 0 along an axis that is never stepped along, whatever the caller said.
   int64_t byte_stride(int axis) const { return raw_.strides[axis] * size_of(dtype()); }
 

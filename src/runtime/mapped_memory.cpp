@@ -21,4 +21,11 @@ void* address_on_gpu(const void* host) noexcept {
              : nullptr;
 }
 
+void copy_to_host(void* host, const void* gpu, size_t bytes, const Stream& stream) {
+  const DeviceGuard guard(stream.device());
+  SEAMOPS_CHECK(SEAMOPS_VENDOR(MemcpyAsync)(host, gpu, bytes, SEAMOPS_VENDOR(MemcpyDeviceToHost),
+                                            stream.native()));
+  stream.synchronize();
+}
+
 }  // namespace seamops::runtime

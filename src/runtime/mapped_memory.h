@@ -1,7 +1,9 @@
-// Host memory that GPUs reach at the same address.
+// Memory between the host and a GPU: mapped at the same address on both, or copied.
 #pragma once
 
 #include <cstddef>
+
+#include "seamops/runtime/stream.h"
 
 namespace seamops::runtime {
 
@@ -11,5 +13,8 @@ void free_mapped(void* memory) noexcept;
 
 // Where the current GPU sees this host address, or null if it is not pinned.
 void* address_on_gpu(const void* host) noexcept;
+
+// Waits for the stream.
+void copy_to_host(void* host, const void* gpu, size_t bytes, const Stream& stream);
 
 }  // namespace seamops::runtime

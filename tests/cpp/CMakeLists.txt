@@ -27,10 +27,18 @@ endfunction()
 
 if(TARGET seamops::compat)
   add_subdirectory(runtime)
+
+  add_library(range_listener MODULE range_listener.cpp)
+  target_link_libraries(range_listener PRIVATE seamops_options seamops::vendor)
+  set(listener_variable $<IF:$<STREQUAL:${SEAMOPS_BACKEND},CUDA>,NVTX_INJECTION64_PATH,LD_PRELOAD>)
+  add_test(NAME each_call_is_a_range COMMAND ${CMAKE_COMMAND} -E env
+           ${listener_variable}=$<TARGET_FILE:range_listener> $<TARGET_FILE:prologue_in_c>)
+  set_tests_properties(each_call_is_a_range PROPERTIES
+    PASS_REGULAR_EXPRESSION "^<qkv_norm_rope_cache></>Slot[^<]*<qkv_norm_rope_cache></>A slot")
 endif()
 
 # The library exports only its public API, so the tests of the core compile their own copy.
-file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 file(GLOB core_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/core/*.cpp)
 add_executable(seamops_tests ${test_sources} ${core_sources})
 target_link_libraries(seamops_tests PRIVATE seamops::seamops seamops_options GTest::gtest_main)

@@ -138,17 +138,7 @@ def test_bucket(device, data):
     ]
     torch.ops.seamops.embedding_bucket(ids, rows, capacity, True, *actual)
 
-    each, flat = -(-rows // owners), ids.flatten().tolist()
-    wanted = [[] for _ in range(owners)]
-    for id_ in sorted({id_ for id_ in flat if 0 <= id_ < rows}):
-        wanted[id_ // each].append(id_)
-    wanted = [group[:capacity] for group in wanted]
-    slotted = [id_ for group in wanted for id_ in group + [None] * ((capacity or 0) - len(group))]
-    slotted += [None] * (slots - len(slotted))
-    place, used = {id_: slot for slot, id_ in enumerate(slotted)}, iter(range(slots))
-    assert [tensor.flatten().tolist() for tensor in actual] == [
-        [-1 if id_ is None else id_ % each for id_ in slotted],
-        [len(group) for group in wanted],
-        [place.get(id_, -1) for id_ in flat],
-        [-1 if id_ is None else next(used) for id_ in slotted],
+    expected = reference.embedding_bucket(ids, rows, owners, capacity)
+    assert [tensor.tolist() for tensor in actual] == [
+        tensor.tolist() for tensor in expected.values()
     ]

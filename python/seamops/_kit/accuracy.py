@@ -1,5 +1,8 @@
 """Judges a result against its float64 reference. Each check raises `Mismatch`."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +11,9 @@ from torch import Tensor
 from seamops._kit import quantisation
 
 FP32_ULP = 2.0**-23
+
+
+_shares: ContextVar[list[float] | None] = ContextVar("shares", default=None)
 
 
 class Mismatch(AssertionError):  # noqa: N818
@@ -45,7 +51,21 @@ class Expected:
         return self.exact - slack, -(-self.exact - slack)
 
 
+@contextlib.contextmanager
+def measured() -> Iterator[list[float]]:
+    """Collects, for each rounded result that is checked, its RMS error over what is allowed."""
+    shares: list[float] = []
+    token = _shares.set(shares)
+    try:
+        yield shares
+    finally:
+        _shares.reset(token)
+
+
 def bits(tensor: Tensor) -> Tensor:
+    """A complex128 gains a last axis."""
+    if tensor.element_size() == 16:
+        tensor = torch.view_as_real(tensor)
     integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     return tensor.view(integers[tensor.element_size()])
 
@@ -57,7 +77,7 @@ def with_one_nan(tensor: Tensor) -> Tensor:
 
 def check_same_bits(name: str, actual: Tensor, expected: Tensor) -> None:
     _require_shape(name, actual, expected)
-    _require(name, bits(actual) == bits(expected), bits(actual), bits(expected), bits(expected))
+    _require(name, bits(actual) == bits(expected), *map(_legible, (actual, expected, expected)))
 
 
 def check_between(name: str, actual: Tensor, low: Tensor, high: Tensor) -> None:
@@ -71,9 +91,6 @@ def check_rounded(name: str, actual: Tensor, expected: Expected) -> None:
     That bound is twice the error of fp32 PyTorch code rounded once, plus an fp32 ulp of the terms.
     """
     _require_shape(name, actual, expected.exact)
-    low, high = (bound.to(actual.dtype) for bound in expected.bounds())
-    check_between(name, actual, low, high)
-
     finite = actual.isfinite()
 
     def rms(values: Tensor) -> float:
@@ -85,8 +102,17 @@ def check_rounded(name: str, actual: Tensor, expected: Expected) -> None:
         rms(plain.to(actual.dtype).double() - expected.exact) for plain in expected.plain
     )
     allowed = 2 * plain_error + FP32_ULP * rms(expected.terms)
+    if (shares := _shares.get()) is not None:
+        shares.append(error / allowed if allowed else 0.0)
+
+    low, high = (bound.to(actual.dtype) for bound in expected.bounds())
+    check_between(name, actual, low, high)
     if error > allowed:
-        raise Mismatch(f"{name} has an RMS error of {error:.3g}, expected at most {allowed:.3g}")
+        at = _place_of_largest((actual.double() - expected.exact).abs().nan_to_num(0.0, 0.0))
+        raise Mismatch(
+            f"{name} has an RMS error of {error:.3g}, expected at most {allowed:.3g} "
+            f"(the worst, {name}{list(at)}, is {actual[at].item()} for {expected.exact[at].item()})"
+        )
 
 
 def check_quantised(
@@ -146,9 +172,20 @@ def _require_shape(name: str, actual: Tensor, expected: Tensor) -> None:
 def _require(name: str, right: Tensor, actual: Tensor, low: Tensor, high: Tensor) -> None:
     if bool(right.all()):
         return
-    wrong = (~right).nonzero()
-    at = tuple(wrong[0].tolist())
+    value, least, most = actual.double(), low.double(), high.double()
+    distance = torch.maximum(least - value, value - most).nan_to_num(torch.inf).clamp(min=0)
+    at = _place_of_largest(torch.where(right, -1, distance))
+    found, start, end = (tensor[at].item() for tensor in (actual, low, high))
     raise Mismatch(
-        f"{name}{list(at)} is {actual[at].item()}, expected {low[at].item()} to {high[at].item()} "
-        f"({len(wrong)} of {right.numel()} elements are wrong)"
+        f"{name}{list(at)} is {found}, expected "
+        f"{start}{'' if repr(start) == repr(end) else f' to {end}'} "
+        f"(the worst of {int((~right).sum())} wrong elements in {right.numel()})"
     )
+
+
+def _place_of_largest(values: Tensor) -> tuple[int, ...]:
+    return tuple(int(index) for index in torch.unravel_index(values.argmax(), values.shape))
+
+
+def _legible(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_floating_point() else bits(tensor)

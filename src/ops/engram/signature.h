@@ -70,12 +70,12 @@ inline constexpr Signature kSignature = SEAMOPS_SIGNATURE(embedding_bucket, sour
 namespace embedding_update {
 using Args = seamops_embedding_update_args;
 inline constexpr Field kFields[] = {
-    SEAMOPS_FIELD(output, table),
+    SEAMOPS_FIELD(output, table, .is_updated = true),
     SEAMOPS_FIELD(input, grad_rows),
     SEAMOPS_FIELD(input, row_ids),
     SEAMOPS_FIELD(choice, rule, .choices = kRules),
-    SEAMOPS_FIELD(output, means),
-    SEAMOPS_FIELD(output, squares),
+    SEAMOPS_FIELD(output, means, .is_updated = true),
+    SEAMOPS_FIELD(output, squares, .is_updated = true),
     SEAMOPS_FIELD(real, lr),
     SEAMOPS_FIELD(real, eps, .default_value = 1e-8),
     SEAMOPS_FIELD(real, beta1, .default_value = 0.9),

@@ -19,7 +19,7 @@ if(SEAMOPS_BACKEND STREQUAL "HIP")
 endif()
 
 # The same tests on two fake devices, whose functions stand in for the vendor's library.
-list(FILTER runtime_sources EXCLUDE REGEX mapped_memory)
+list(FILTER runtime_sources EXCLUDE REGEX "mapped_memory|range")
 add_executable(seamops_fake_gpu_tests ${runtime_tests} ${runtime_sources} fake_gpus.cpp)
 target_include_directories(seamops_fake_gpu_tests PRIVATE
   $<TARGET_PROPERTY:seamops_compat,INTERFACE_INCLUDE_DIRECTORIES>)

@@ -48,7 +48,7 @@ TEST_F(CompatOnTwoDevices, DeviceGuards) {
     EXPECT_EQ(getCurrentDeviceProperties(), getDeviceProperties(1));
     guard.reset();
     EXPECT_EQ(c10::cuda::current_device(), 0);
-    const CUDAGuard unchanged(at::Device(at::kCUDA));
+    const CUDAGuard unchanged(at::Device{at::kCUDA});
     set_device(1);
   }
   EXPECT_EQ(c10::cuda::current_device(), 0);

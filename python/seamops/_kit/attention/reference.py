@@ -58,6 +58,18 @@ def mrope_axes(section: tuple[int, int, int], interleaved: bool) -> list[int]:
     ]
 
 
+def table_bytes_read(args: Arguments, positions: Tensor) -> int:
+    """The distinct bytes of `cos_sin` that these positions name."""
+    table: Tensor = args["cos_sin"]
+    axes = [0] * (table.shape[1] // 2)
+    if section := args.get("mrope_section"):
+        axes = mrope_axes(section, args["mrope_interleaved"])
+    used = sum(
+        axes.count(axis) * len(row.unique()) for axis, row in enumerate(torch.atleast_2d(positions))
+    )
+    return 2 * used * table.element_size()
+
+
 def angles(args: Arguments, positions: Tensor) -> tuple[Tensor, Tensor]:
     """The cosines and sines, each `[T, 1, R/2]`."""
     rows = args["cos_sin"][positions.long()]

@@ -12,7 +12,7 @@ from seamops._kit.accuracy import FP32_ULP, Expected, bits
 from seamops._kit.attention import reference
 from seamops._kit.attention.reference import Arguments
 
-_CACHES = ("k_cache", "v_cache", "k_scale_cache", "v_scale_cache")
+CACHES = ("k_cache", "v_cache", "k_scale_cache", "v_scale_cache")
 
 
 def verify(
@@ -24,7 +24,7 @@ def verify(
     """`exact` says that no step before the store rounds, so no error at all is allowed."""
     q, k, v = (part.clone() for part in reference.split(args))
     positions, slots = reference.locate(args, len(q), q.device)
-    before = {name: bits(args[name]).clone() for name in _CACHES if args.get(name) is not None}
+    before = {name: bits(args[name]).clone() for name in CACHES if args.get(name) is not None}
 
     q_result, q_scale = prologue(**args)
     seamops.synchronize()

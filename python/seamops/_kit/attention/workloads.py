@@ -79,17 +79,6 @@ def _floor_bytes(case: Case, args: Arguments) -> int:
         scale_bytes = {"head": 4, "mx": case.width // 32}.get(store.scaling, 0) if store else 0
         element_bytes = 1 if store else case.dtype.itemsize
         written += case.tokens * heads * (case.width * element_bytes + scale_bytes)
-    return read_whole + _table_bytes(args, case.tokens) + written
-
-
-def _table_bytes(args: Arguments, tokens: int) -> int:
-    table: Tensor = args["cos_sin"]
-    positions, _ = reference.locate(args, tokens, table.device)
+    positions, _ = reference.locate(args, case.tokens, args["qkv"].device)
     assert positions is not None
-    pairs = table.shape[1] // 2
-    axes = [0] * pairs
-    if section := args.get("mrope_section"):
-        axes = reference.mrope_axes(section, args["mrope_interleaved"])
-    rows = positions.view(-1, tokens)
-    used = sum(axes.count(axis) * len(row.unique()) for axis, row in enumerate(rows))
-    return 2 * used * table.element_size()
+    return read_whole + reference.table_bytes_read(args, positions) + written

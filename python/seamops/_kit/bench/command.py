@@ -1,143 +1,140 @@
-"""`seamops bench`: its options, progress bar, table and JSON."""
+"""`seamops bench`. It times the families' workloads itself, and hands cases on."""
 
 import argparse
-import json
+import contextlib
+import re
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-import torch
 from rich import box
-from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
 import seamops
+from seamops._kit import checking, devices, operators
 from seamops._kit.bench import run, timing
-
-RESULTS_VERSION = 1
+from seamops._kit.cases.names import printable
+from seamops._kit.reports import output, results, terminal
+from seamops._kit.reports.results import format_us
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("family", nargs="?", choices=run.families(), help="default: all")
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    families = ", ".join(operators.families())
     parser.add_argument(
-        "--only", metavar="TEXT", default="", help="workloads with TEXT in their name"
+        "sources",
+        nargs="*",
+        metavar="SOURCE",
+        help=f"a family ({families}) for its workloads, by default all; "
+        "or a spec, cases, a trace or an operator",
     )
+    checking.add_options(parser)
     parser.add_argument(
         "--skip",
         metavar="PEER",
         action="append",
         default=[],
-        help="leave out a peer, such as compile",
+        help="leave out a workload's peer, such as compile",
     )
-    parser.add_argument(
-        "--json",
-        metavar="FILE",
-        nargs="?",
-        const="-",
-        help="write the results as JSON to FILE, or with no FILE to standard output",
-    )
+    parser.add_argument("--profile", metavar="FOLDER", help="save a profiler trace for each case")
 
 
-def main(options: argparse.Namespace) -> None:
-    device = _choose_device(options.device)
+def main(options: argparse.Namespace) -> int:
+    if options.plugin or not set(options.sources) <= set(operators.families()):
+        return checking.main(options)
+
+    settings, device = checking.settings_from(options), devices.choose(options.device)
     workloads = [
         (family, workload)
-        for family in ([options.family] if options.family else run.families())
+        for family in options.sources or operators.families()
         for workload in run.workloads_of(family, device)
         if options.only in workload.name
     ]
     if not workloads:
         raise ValueError(f"no workload has {options.only!r} in its name")
-    if options.json not in (None, "-"):
-        Path(options.json).touch()  # a bad path should fail now, not after the run
+    output.expect_writable(options.json, options.report, options.junit)
 
-    copy_rate = timing.copy_rate(device)
-    rows: list[tuple[str, run.Row]] = []
-    try:
-        with Progress(console=Console(stderr=True), transient=True) as progress:
-            task = progress.add_task("", total=len(workloads))
-            for family, workload in workloads:
-                progress.update(task, description=f"{family}: {workload.name}")
-                row = run.measure(workload, device, copy_rate, set(options.skip) - {"seamops"})
-                rows.append((family, row))
-                progress.advance(task)
-    finally:
-        # An interrupted run still gives what it has measured.
-        if rows:
-            _report(rows, device, copy_rate, options.json)
-
-
-def _choose_device(name: str | None) -> torch.device:
-    gpus = (seamops.info()["gpu"] or {}).get("devices", []) if torch.cuda.is_available() else []
-    device = torch.device(name or ("cuda" if gpus else "cpu"))
-    if device.type == "cpu":
-        return device
-    if device.type != "cuda" or (device.index or 0) >= len(gpus):
-        raise ValueError(f"cannot run on {name}: `seamops info` lists the devices")
-    torch.cuda.set_device(device.index or 0)
-    return device
-
-
-def _describe(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    cpu = seamops.info()["cpu"]
-    return f"CPU, {cpu['isa']}, {cpu['threads']} threads"
-
-
-def _report(
-    rows: list[tuple[str, run.Row]], device: torch.device, copy_rate: float, json_path: str | None
-) -> None:
-    console = Console(stderr=json_path == "-")
-    if not console.is_terminal:
-        console.width = 200
-    console.print(
-        f"{_describe(device)}; copy rate {copy_rate / 1e3:.1f} GB/s; times in µs", highlight=False
-    )
-    console.print(_table([row for _, row in rows]))
-    for _, row in rows:
-        if row.remarks:
-            console.print(Text(f"{row.name}: {row.remarks}"))
-        for peer, reason in row.failures.items():
-            console.print(Text(f"{peer} failed on {row.name}: {reason}"))
-    if json_path is None:
-        return
-    results: dict[str, Any] = {
-        "format_version": RESULTS_VERSION,
-        "device": _describe(device),
+    rows: list[run.Row] = []
+    record: dict[str, Any] = {
+        "format_version": results.FORMAT_VERSION,
+        "device": devices.describe(device),
         "build": seamops.info(),
-        "copy_gb_per_s": copy_rate / 1e3,
-        "rows": [{"family": family, **asdict(row), "share": row.share()} for family, row in rows],
+        "rows": [],
     }
-    text = json.dumps(results, indent=2)
-    if json_path == "-":
-        print(text)
-    else:
-        Path(json_path).write_text(text + "\n", encoding="utf-8")
+    with contextlib.ExitStack() as stack:
+        if other := stack.enter_context(settings.other_node()) if settings.against else None:
+            other.await_start()
+            record["other"] = other.greeting
+        copy_rate = timing.copy_rate(device)
+        record["copy_gb_per_s"] = copy_rate / 1e3
+        stack.callback(_report, rows, record, options)  # an interrupted run still gives what it has
+        progress = stack.enter_context(
+            Progress(console=terminal.console(stderr=True), transient=True)
+        )
+        task = progress.add_task("", total=len(workloads))
+        record["problem"] = "the run did not finish"
+        for family, workload in workloads:
+            progress.update(task, description=f"{family}: {workload.name}")
+            profile = settings.profile_path(re.sub(r"[^\w=]+", "-", f"{family} {workload.name}"))
+            rows.append(
+                row := run.measure(
+                    workload, device, copy_rate, set(options.skip) - {"seamops"}, profile
+                )
+            )
+            record["rows"].append({"family": family, **asdict(row), "share": row.share()})
+            if other:
+                record["rows"][-1]["other"] = asdict(
+                    other.ask({"workload": [family, row.name], "timeout": settings.timeout})[0]
+                )
+            progress.advance(task)
+        del record["problem"]
+    return 0 if results.from_json(record).passed else 1
 
 
-def _table(rows: list[run.Row]) -> Table:
+def _report(rows: list[run.Row], record: dict[str, Any], options: argparse.Namespace) -> None:
+    if not rows:
+        return
+    out, measured = terminal.console(stderr=options.json == "-"), results.from_json(record)
+    out.print(
+        Text(
+            printable(
+                f"{', against '.join(measured.node_names())}; copy rate "
+                f"{record['copy_gb_per_s']:.1f} GB/s; times in µs"
+            )
+        )
+    )
+    out.print(_table(rows, [result.other for result in measured.results]))
+    for row, result in zip(rows, measured.results, strict=True):
+        notes = [
+            row.remarks,
+            result.other and result.other.message and f"on the other node, {result.other.message}",
+        ]
+        for note in filter(
+            None, [*notes, *(f"{peer} failed: {reason}" for peer, reason in row.failures.items())]
+        ):
+            out.print(Text(printable(f"{row.name}: {note}")))
+    output.write_json(record, options.json)
+    output.write_results(measured, report=options.report, junit=options.junit)
+
+
+def _table(rows: list[run.Row], others: list[results.Outcome | None]) -> Table:
     contenders = list(dict.fromkeys(name for row in rows for name in row.us))
     table = Table("workload", box=box.MARKDOWN)
-    for heading in ("target", "floor", *contenders):
+    for heading in ("target", "floor", *contenders, *["other node"] * any(others)):
         table.add_column(heading, justify="right")
-    for row in rows:
+    for row, other in zip(rows, others, strict=True):
         times = [
-            f"{_format(row.us[name])} ({row.share(name):.0%})" if name in row.us else ""
+            f"{format_us(row.us[name])} ({row.share(name):.0%})" if name in row.us else ""
             for name in contenders
         ]
+        if other and other.share is not None:
+            times.append(f"{format_us(other.us)} ({other.share:.0%})")
         verdict = "met" if row.meets_target() else "missed"
-        table.add_row(row.name, f"{row.target} {verdict}", _format(row.floor_us), *times)
+        table.add_row(row.name, f"{row.target} {verdict}", format_us(row.floor_us), *times)
         if behind := row.us_behind_matmul:
-            times = [_format(behind[name]) if name in behind else "" for name in contenders]
-            table.add_row("  behind a matmul", "", "", *times)
+            table.add_row(
+                "  behind a matmul", "", "", *(format_us(behind.get(name)) for name in contenders)
+            )
         if row.host_us is not None:
-            table.add_row("  host time", "", "", _format(row.host_us))
+            table.add_row("  host time", "", "", format_us(row.host_us))
     return table
-
-
-def _format(microseconds: float) -> str:
-    return f"{microseconds:.{2 if microseconds < 10 else 1 if microseconds < 1000 else 0}f}"

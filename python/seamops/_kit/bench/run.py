@@ -2,8 +2,6 @@
 
 import functools
 import importlib
-import importlib.util
-import pkgutil
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -13,8 +11,6 @@ from seamops import _kit
 from seamops._kit.bench import timing
 from seamops._kit.bench.workload import Inputs, Target, Workload
 
-_ROTATING_BYTES = 256_000_000
-_MOST_SETS = 48
 _MATMUL_DEPTH = 1024
 
 
@@ -39,26 +35,22 @@ class Row:
         return self.us["seamops"] <= (self.target.microseconds or min(self.us.values()))
 
 
-def families() -> list[str]:
-    packages = [module.name for module in pkgutil.iter_modules(_kit.__path__) if module.ispkg]
-    return [
-        name for name in packages if importlib.util.find_spec(f"{_kit.__name__}.{name}.workloads")
-    ]
-
-
 def workloads_of(family: str, device: torch.device) -> list[Workload]:
     return list(importlib.import_module(f"{_kit.__name__}.{family}.workloads").workloads(device))
 
 
 @torch.no_grad()
 def measure(
-    workload: Workload, device: torch.device, copy_rate: float, skip: Collection[str]
+    workload: Workload,
+    device: torch.device,
+    copy_rate: float,
+    skip: Collection[str],
+    profile: str | None = None,
 ) -> Row:
     first = workload.make_inputs(0)
     workload.verify(first)
     floor_bytes = workload.floor_bytes(first)
-    count = min(max(_ROTATING_BYTES // floor_bytes + 1, 2), _MOST_SETS)
-    sets = [first, *map(workload.make_inputs, range(1, count))]
+    sets = [first, *map(workload.make_inputs, range(1, timing.sets_for(floor_bytes)))]
     copy_rate = workload.link_rate() if workload.link_rate else copy_rate
     row = Row(workload.name, workload.target, floor_bytes, floor_bytes / copy_rate)
 
@@ -75,6 +67,8 @@ def measure(
                 raise
             row.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
             continue
+        if profile and name == "seamops":
+            timing.save_profile(calls[0], device, profile)
         if workload.matmul_feeds is not None and device.type == "cuda":
             row.us_behind_matmul[name] = _behind_matmul(calls, sets, workload.matmul_feeds, device)
             if name == "seamops":

@@ -10,19 +10,48 @@ import torch
 
 Call = Callable[[], Any]
 
+_ROTATING_BYTES = 256_000_000
+_MOST_SETS = 48
 _LEAST_LAUNCHES = 16
 _GPU_BUDGET = 30_000
 _CPU_BUDGET = 300_000
 
 
-def time_calls(calls: Sequence[Call], device: torch.device, *, in_graph: bool = True) -> float:
+def sets_for(floor_bytes: int) -> int:
+    """How many sets of inputs to rotate over, so that they do not stay in cache."""
+    return min(max(_ROTATING_BYTES // max(floor_bytes, 1) + 1, 2), _MOST_SETS)
+
+
+def time_calls(
+    calls: Sequence[Call],
+    device: torch.device,
+    *,
+    in_graph: bool = True,
+    budget: float | None = None,
+) -> float:
     """The median time of one call, where `calls` do the same work on different inputs.
 
-    Calls that sync with the host cannot be `in_graph`.
+    Calls that sync with the host cannot be `in_graph`. Timing goes on for about `budget`.
     """
     for call in calls:
         call()
-    return _time_gpu(calls, in_graph) if device.type == "cuda" else _time_cpu(calls)
+    if device.type == "cuda":
+        return _time_gpu(calls, in_graph, budget or _GPU_BUDGET)
+    return _time_cpu(calls, budget or _CPU_BUDGET)
+
+
+def save_profile(call: Call, device: torch.device, path: str) -> None:
+    """A few calls, in Chrome's trace format."""
+    kinds = torch.profiler.ProfilerActivity
+    with torch.profiler.profile(
+        activities=[kinds.CPU, kinds.CUDA] if device.type == "cuda" else [kinds.CPU],
+        acc_events=True,
+    ) as profile:
+        for _ in range(5):
+            call()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    profile.export_chrome_trace(path)
 
 
 def copy_rate(device: torch.device) -> float:
@@ -49,7 +78,7 @@ def host_time(call: Call, device: torch.device) -> float:
     return statistics.median(times)
 
 
-def _time_gpu(calls: Sequence[Call], in_graph: bool) -> float:
+def _time_gpu(calls: Sequence[Call], in_graph: bool, budget: float) -> float:
     rounds = -(-_LEAST_LAUNCHES // len(calls))
     # Each result lives until its set's next turn, so that outputs rotate as inputs do.
     results: list[Any] = [None] * len(calls)
@@ -61,7 +90,7 @@ def _time_gpu(calls: Sequence[Call], in_graph: bool) -> float:
                 results[index] = call()
 
     batch = _capture(run_all) if in_graph else run_all
-    repeats = min(max(int(_GPU_BUDGET / _time_events(batch, 1)[0]), 5), 200)
+    repeats = min(max(int(budget / _time_events(batch, 1)[0]), 5), 200)
     return statistics.median(_time_events(batch, repeats)) / (rounds * len(calls))
 
 
@@ -81,9 +110,9 @@ def _time_events(call: Call, count: int) -> list[float]:
     return [start.elapsed_time(end) * 1e3 for start, end in itertools.pairwise(events)]
 
 
-def _time_cpu(calls: Sequence[Call]) -> float:
+def _time_cpu(calls: Sequence[Call], budget: float) -> float:
     times: list[float] = []
-    while len(times) < 3 or sum(times) < _CPU_BUDGET:
+    while len(times) < 3 or sum(times) < budget:
         start = time.perf_counter()
         for call in calls:
             call()

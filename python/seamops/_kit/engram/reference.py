@@ -1,6 +1,7 @@
 """The Engram operators as the contract words them, sharing nothing with the kernels."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -73,3 +74,51 @@ def embedding_grad(grad: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     distinct, ranks, counts = ids[ids >= 0].long().unique(return_inverse=True, return_counts=True)
     sums = grad.new_zeros(len(distinct), grad.shape[-1]).index_add_(0, ranks, grad[ids >= 0])
     return sums, distinct, counts
+
+
+def embedding_bucket(
+    ids: Tensor, num_rows: int, owners: int, capacity: int | None
+) -> dict[str, Tensor]:
+    """An id past the table, or past its owner's capacity, is padding."""
+    each, flat = -(-num_rows // owners), ids.flatten().tolist()
+    wanted: list[list[int]] = [[] for _ in range(owners)]
+    for id_ in sorted({id_ for id_ in flat if 0 <= id_ < num_rows}):
+        wanted[id_ // each].append(id_)
+    wanted = [group[:capacity] for group in wanted]
+    slotted = [
+        id_ for group in wanted for id_ in [*group, *[None] * ((capacity or 0) - len(group))]
+    ]
+    slotted += [None] * (len(flat) - len(slotted) if capacity is None else 0)
+    place, used = {id_: slot for slot, id_ in enumerate(slotted)}, itertools.count()
+    lists = {
+        "requests": [-1 if id_ is None else id_ % each for id_ in slotted],
+        "counts": [len(group) for group in wanted],
+        "places": [place.get(id_, -1) for id_ in flat],
+        "sources": [-1 if id_ is None else next(used) for id_ in slotted],
+    }
+    results = {name: torch.tensor(values, dtype=torch.int64) for name, values in lists.items()}
+    return results | {"places": results["places"].view(ids.shape)}
+
+
+def embedding_update(
+    rows: dict[str, Tensor], grad: Tensor, options: dict[str, Any]
+) -> dict[str, Tensor]:
+    """From the rows of the table and of its state to their new values, in the dtype of `grad`."""
+    rule, rate, eps = options["rule"], options["lr"], options["eps"]
+    if rule == "sgd":
+        return {"table": rows["table"] - rate * grad}
+    if rule == "row_wise_adagrad":
+        squares = rows["squares"] + grad.square().sum(1) / max(grad.shape[1], 1)
+        return {
+            "table": rows["table"] - rate * grad / (squares.sqrt() + eps)[:, None],
+            "squares": squares,
+        }
+    beta1, beta2, step = options["beta1"], options["beta2"], options["step"]
+    means = rows["means"] + (1 - beta1) * (grad - rows["means"])
+    squares = rows["squares"] + (1 - beta2) * (grad.square() - rows["squares"])
+    rate *= (1 - beta2**step) ** 0.5 / (1 - beta1**step)
+    return {
+        "table": rows["table"] - rate * means / (squares.sqrt() + eps),
+        "means": means,
+        "squares": squares,
+    }

@@ -41,5 +41,46 @@ def verify_grad(
     plain, magnitudes = (
         reference.embedding_grad(values, ids)[0] for values in (grad.float(), grad.double().abs())
     )
-    expected = accuracy.Expected.sum_of(exact, plain, magnitudes, terms[:, None])
+    scale = args.get("scale", 1.0)
+    expected = accuracy.Expected.sum_of(
+        exact * scale, plain * scale, magnitudes * abs(scale), terms[:, None]
+    )
     accuracy.check_rounded("grad_rows", grad_rows[: len(distinct)], expected)
+
+
+def check_update(before: Arguments, after: Arguments) -> None:
+    """Given `embedding_update`'s arguments before and after a call."""
+    used = before["row_ids"] >= 0
+    ids, grad = before["row_ids"][used].long(), before["grad_rows"][used]
+    old = {
+        name: before[name][ids]
+        for name in ("table", "means", "squares")
+        if before[name] is not None
+    }
+
+    def run(convert: Callable[[Tensor], Tensor], **changed: float) -> dict[str, Tensor]:
+        return reference.embedding_update(
+            {name: convert(rows) for name, rows in old.items()}, convert(grad), before | changed
+        )
+
+    exact, plain = run(Tensor.double), run(Tensor.float)
+    magnitudes = run(lambda rows: rows.double().abs(), lr=-before["lr"])
+    for name, rows in old.items():
+        expected = accuracy.Expected.sum_of(
+            exact[name], plain[name], magnitudes[name], 16 + grad.shape[1]
+        )
+        if name == "table" and before["seed"] is not None and rows.itemsize == 2:
+            # Stochastic rounding gives either neighbour.
+            low, high = expected.bounds()
+            limits = torch.finfo(rows.dtype)
+            spacing = limits.eps * exact[name].abs().nan_to_num(0.0, 0.0).clamp(min=limits.tiny)
+            accuracy.check_between(
+                name,
+                after[name][ids],
+                *(bound.to(rows.dtype) for bound in (low - spacing, high + spacing)),
+            )
+        else:
+            accuracy.check_rounded(name, after[name][ids], expected)
+        accuracy.check_same_bits(
+            f"the rest of {name}", after[name].index_copy(0, ids, rows), before[name]
+        )

@@ -68,6 +68,11 @@ def verify_combine(
     combine: Callable[..., Tensor] = seamops.moe_combine,
 ) -> None:
     """With `grad`, the gradients too."""
+    check_combine(differentiate(combine, args, grad), args, grad)
+
+
+def check_combine(actual: dict[str, Tensor], args: Arguments, grad: Tensor | None) -> None:
+    """`actual` has the result as "out", or gradients under their arguments' names."""
     table, (row_count, width) = args["token_table"], args["rows"].shape
     terms = {
         "out": (table >= 0).sum(1, keepdim=True),
@@ -75,7 +80,7 @@ def verify_combine(
         "score_table": width,
         "residual": 0,
     }
-    _check_sums(differentiate(combine, args, grad), reference.combine, args, grad, terms)
+    _check_sums(actual, reference.combine, args, grad, terms)
 
 
 def _check_sums(

@@ -1,0 +1,208 @@
+"""The prologue under the kit's cases."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from seamops._kit import quantisation
+from seamops._kit.accuracy import bits
+from seamops._kit.attention import reference
+from seamops._kit.attention.verify import CACHES, verify
+from seamops._kit.cases.case import TensorSpec, output, tensor
+from seamops._kit.cases.draw import Draw
+from seamops._kit.operators import AnyFloat, Arguments, Float, Fp8, Index, Operator, require
+
+# The middle three are static scales: one, [H], or [H, width].
+Store = Literal["plain", "tensor", "heads", "channels", "head", "mx"]
+
+
+def _describe(
+    tokens: int = 16,
+    q_heads: int = 4,
+    kv_heads: int = 2,
+    width: int = 128,
+    v_width: int = 0,
+    dtype: Float = "bfloat16",
+    table_dtype: AnyFloat = "float32",
+    index_dtype: Index = "int64",
+    qkv: Literal["flat", "heads", "separate"] = "flat",
+    destination: Literal["cache", "out"] = "cache",
+    block_size: int = 16,
+    rotary: Literal["full", "half", "none"] = "full",
+    pairing: Literal["neox", "gptj"] = "neox",
+    positions: Literal["given", "requests", "mrope", "mrope-interleaved"] = "given",
+    norms: Literal["qk", "q", "k", "none"] = "qk",
+    gamma_offset: float = 0.0,
+    norm_after_rope: bool = False,
+    rotation: bool = False,
+    q_store: Store = "plain",
+    k_store: Store = "plain",
+    v_store: Store = "plain",
+    stored_dtype: Literal[Fp8, "int8"] = "float8_e4m3fn",
+) -> Arguments:
+    """A `v_width` of 0 stands for `width`."""
+    v_width = v_width or width
+    require(
+        width % 2 == 0 and 0 < width <= 512 and v_width <= 512,
+        "a width is up to 512, and Q's is even",
+    )
+    require(qkv != "heads" or v_width == width, "qkv as heads has one width")
+    require(block_size > 0, "block_size is at least 1")
+    args: Arguments = {
+        "gamma_offset": gamma_offset,
+        "norm_after_rope": norm_after_rope,
+        "pairing": pairing,
+    }
+    if qkv == "separate":
+        args["qkv"], args["qkv_k"] = (
+            tensor(dtype, tokens, heads, width) for heads in (q_heads, kv_heads)
+        )
+        args["qkv_v"] = tensor(dtype, tokens, kv_heads, v_width)
+    else:
+        columns = (q_heads + kv_heads) * width + kv_heads * v_width
+        args["qkv"] = tensor(
+            dtype, tokens, *((columns,) if qkv == "flat" else (columns // width, width))
+        )
+    args |= {f"{name}_gamma": tensor(dtype, width) for name in "qk" if name in norms}
+    if rotation:
+        args["rotation"] = tensor(dtype, width, width)
+    if pairs := {"full": width // 2, "half": width // 4, "none": 0}[rotary]:
+        args["cos_sin"] = tensor(table_dtype, max(tokens, 256), 2 * pairs)
+        args |= _describe_positions(positions, index_dtype, tokens, pairs)
+
+    def stored(
+        store: Store, places: tuple[int, ...], heads: int, size: int
+    ) -> list[TensorSpec | None]:
+        """The destination, its static scale, and its computed ones."""
+        require(
+            store != "mx" or (size % 32 == 0 and stored_dtype != "int8"),
+            "MX is fp8, in blocks of 32",
+        )
+        static = {"tensor": (1,), "heads": (heads,), "channels": (heads, size)}
+        computed = {
+            "head": output("float32", *places, heads),
+            "mx": output("float8_e8m0fnu", *places, heads, size // 32),
+        }
+        return [
+            output(dtype if store == "plain" else stored_dtype, *places, heads, size),
+            tensor("float32", *static[store]) if store in static else None,
+            computed.get(store),
+        ]
+
+    args["q_out"], args["q_scaling_tensor"], args["q_scale_out"] = stored(
+        q_store, (tokens,), q_heads, width
+    )
+    if q_store != "plain":
+        args |= {
+            "q_dtype": stored_dtype,
+            "q_scaling": "static" if args["q_scaling_tensor"] else q_store,
+        }
+    if destination == "out":
+        require(k_store == v_store == "plain", "only caches are quantised")
+        return args | {
+            "k_out": output(dtype, tokens, kv_heads, width),
+            "v_out": output(dtype, tokens, kv_heads, v_width),
+        }
+    pages = 2 * -(-tokens // block_size) + 1, block_size
+    for name, store, size in (("k", k_store, width), ("v", v_store, v_width)):
+        args |= zip(
+            (f"{name}_cache", f"{name}_scale", f"{name}_scale_cache"),
+            stored(store, pages, kv_heads, size),
+            strict=True,
+        )
+    return args | {"slot_mapping": tensor(index_dtype, tokens)}
+
+
+def _describe_positions(positions: str, dtype: str, tokens: int, pairs: int) -> Arguments:
+    if positions == "given":
+        return {"positions": tensor(dtype, tokens)}
+    if positions == "requests":
+        requests = min(tokens + 1, 16)
+        return {"query_start_loc": tensor(dtype, requests + 1), "seq_lens": tensor(dtype, requests)}
+    spatial = pairs * 5 // 16
+    return {
+        "positions": tensor(dtype, 3, tokens),
+        "mrope_section": (pairs - 2 * spatial, spatial, spatial),
+        "mrope_interleaved": positions == "mrope-interleaved",
+    }
+
+
+def _fill(args: Arguments, draw: Draw) -> dict[str, Tensor]:
+    given = {name: value.shape for name, value in args.items() if isinstance(value, Tensor)}
+    made, table_rows = {}, given.get("cos_sin", [2**20])[0]
+    if "cos_sin" in given:
+        # From the tangent of half the angle, which needs no library function.
+        tangent = 2 * draw.normal((table_rows, given["cos_sin"][1] // 2))
+        made["cos_sin"] = torch.cat((1 - tangent * tangent, 2 * tangent), 1) / (
+            1 + tangent * tangent
+        ).repeat(1, 2)
+    if "positions" in given:
+        made["positions"] = draw.integers(0, table_rows, given["positions"])
+    if "seq_lens" in given:
+        requests = given["seq_lens"][0]
+        new = draw.lengths(len(args["qkv"]), requests, table_rows)
+        made["query_start_loc"] = torch.cat((new.new_zeros(1), new.cumsum(0)))
+        made["seq_lens"] = new + draw.integers(0, table_rows, [requests]) % (table_rows - new + 1)
+    if "slot_mapping" in given:
+        count, slots = given["slot_mapping"][0], given["k_cache"][:2].numel()
+        made["slot_mapping"] = draw.some_skipped(
+            torch.cat((draw.permutation(slots, count), torch.full([count], -1)))[:count]
+        )
+    for name in ("q_gamma", "k_gamma"):
+        if name in given:
+            made[name] = 1 - args["gamma_offset"] + draw.normal(given[name]) / 4
+    if "rotation" in given:
+        made["rotation"] = draw.normal(given["rotation"]) / 8
+    for name, store in (
+        ("q_scaling_tensor", "q_out"),
+        ("k_scale", "k_cache"),
+        ("v_scale", "v_cache"),
+    ):
+        if name in given:  # small enough that the largest values saturate
+            dtype = args["kv_dtype"] if args[store].dtype == torch.uint8 else args[store].dtype
+            made[name] = (2 + 3 * draw.uniform(given[name])) / quantisation.largest(
+                dtype or torch.int8
+            )
+    return made
+
+
+def _judge(before: Arguments, after: Arguments) -> None:
+    args = before | {name: before[name].clone() for name in CACHES if before[name] is not None}
+    args |= {name: after[name] for name in ("k_out", "v_out")}
+    if before["qkv_k"] is not None:
+        args["qkv"] = before["qkv"], before["qkv_k"], before["qkv_v"]
+    if before["q_scaling_tensor"] is not None:
+        args["q_scaling"] = before["q_scaling_tensor"]
+    caches = [name for name in CACHES if args[name] is not None]
+    if caches:
+        # What a slot holds that is given twice is unspecified.
+        slots = args["slot_mapping"].long()
+        distinct, counts = slots[slots >= 0].unique(return_counts=True)
+        twice, block_size = distinct[counts > 1], max(args["k_cache"].shape[1], 1)
+        args["slot_mapping"] = slots.masked_fill(torch.isin(slots, twice), -1)
+        for cache in (side[name] for side in (args, after) for name in caches):
+            bits(cache)[twice // block_size, twice % block_size] = 0
+
+    def replay(**_: object) -> tuple[Tensor, Tensor | None]:
+        for name in caches:
+            bits(args[name]).copy_(bits(after[name]))
+        return after["q_out"], after["q_scale_out"]
+
+    verify(args, replay)
+
+
+def _moved(args: Arguments) -> dict[str, int]:
+    positions, slots = reference.locate(args, len(args["qkv"]), torch.device("cpu"))
+    stored = int((slots >= 0).sum())
+    moved = {
+        name: stored * args[name].shape[2:].numel() * args[name].itemsize
+        for name in CACHES
+        if args[name] is not None
+    }
+    if args["cos_sin"] is not None and positions is not None:
+        moved["cos_sin"] = reference.table_bytes_read(args, positions)
+    return moved
+
+
+OPERATORS = [Operator("qkv_norm_rope_cache", _describe, _judge, _fill, _moved)]

@@ -1,0 +1,1 @@
+"""Cases: calls described by their arguments' shapes, from a spec or a trace."""

@@ -1,0 +1,336 @@
+"""The Engram operators under the kit's cases."""
+
+import dataclasses
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from seamops._kit import accuracy
+from seamops._kit.accuracy import bits
+from seamops._kit.cases.case import output, tensor
+from seamops._kit.cases.draw import Draw
+from seamops._kit.engram import reference, verify
+from seamops._kit.operators import Arguments, Float, Fp8, Index, Operator, require
+
+Scale = Literal["float32", "float8_e8m0fnu"]
+
+
+def _id_shape(ids: int, rank: int) -> tuple[int, ...]:
+    """Each axis but the last has size 2."""
+    require(rank <= 7, "rank is at most 7")
+    return (*[2] * (rank - 1), ids) if rank else ()
+
+
+def _row_bytes(table: Tensor) -> int:
+    return table.shape[1:].numel() * table.itemsize
+
+
+def _distinct(ids: Tensor) -> int:
+    return len(ids[ids >= 0].unique())
+
+
+def _describe_hash(
+    batch: int = 2,
+    length: int = 16,
+    max_order: int = 3,
+    heads: int = 2,
+    packed: bool = False,
+    history: bool = False,
+    token_map: bool = False,
+    pad_id: int = 0,
+    index_dtype: Index = "int64",
+) -> Arguments:
+    require(max_order >= 2 and heads >= 1, "there is an order of 2 or more, and a head")
+    shape = (batch * length,) if packed else (batch, length)
+    return {
+        "tokens": tensor(index_dtype, *shape),
+        "multipliers": tensor("int64", max_order),
+        "table_sizes": tensor("int64", max_order - 1, heads),
+        "pad_id": pad_id,
+        "token_map": tensor(index_dtype, pad_id + 1000) if token_map else None,
+        "offsets": tensor(index_dtype, batch + 1) if packed else None,
+        "history": tensor(index_dtype, batch, max_order - 1) if history else None,
+        "out": output("int64", *shape, (max_order - 1) * heads),
+    }
+
+
+def _fill_hash(args: Arguments, draw: Draw) -> dict[str, Tensor]:
+    vocabulary = 2**17 if args["token_map"] is None else len(args["token_map"])
+    tokens = args["tokens"].numel()
+    ranges = {
+        "tokens": (0, vocabulary),
+        "history": (0, vocabulary),
+        "multipliers": (0, 2**62),
+        "table_sizes": (1, 2**24),
+        "token_map": (0, 2**17),
+        "offsets": (0, tokens + 1),
+    }
+    made = {
+        name: draw.integers(*ends, args[name].shape)
+        for name, ends in ranges.items()
+        if args[name] is not None
+    }
+    if "offsets" in made:
+        lengths = draw.lengths(tokens, len(made["offsets"]) - 1, tokens)
+        made["offsets"] = (
+            made["offsets"].sort().values
+            if draw.edge
+            else torch.cat((lengths.new_zeros(1), lengths.cumsum(0)))
+        )
+    return made | {
+        name: draw.some_skipped(made[name]) for name in ("tokens", "history") if name in made
+    }
+
+
+def _judge_hash(before: Arguments, after: Arguments) -> None:
+    verify.verify_hash(
+        {name: value for name, value in before.items() if name != "out"}, lambda **_: after["out"]
+    )
+
+
+def _moved_by_hash(args: Arguments) -> dict[str, int]:
+    return (
+        {}
+        if args["token_map"] is None
+        else {"token_map": _distinct(args["tokens"]) * args["token_map"].itemsize}
+    )
+
+
+def _describe_fetch(
+    ids: int = 16,
+    rank: int = 1,
+    rows: int = 1000,
+    width: int = 64,
+    dtype: Literal[Float, Fp8] = "bfloat16",
+    out_dtype: Float = "bfloat16",
+    scale_dtype: Scale = "float32",
+    scale_block: int = 0,
+    index_dtype: Index = "int64",
+    on_host: bool = False,
+) -> Arguments:
+    """Only an fp8 table has scales. A `scale_block` of 0 stands for `width`."""
+    tables = {"table": tensor(dtype, rows, width)}
+    if dtype.startswith("float8"):
+        require(width % (scale_block or 1) == 0, "scale_block divides the width")
+        tables["scales"] = tensor(scale_dtype, rows, width // scale_block if scale_block else 1)
+    return {name: dataclasses.replace(spec, on_host=on_host) for name, spec in tables.items()} | {
+        "ids": tensor(index_dtype, *_id_shape(ids, rank)),
+        "out": output(out_dtype, *_id_shape(ids, rank), width),
+    }
+
+
+def _describe_fetch_shards(
+    ids: int = 16,
+    shards: int = 2,
+    rows: int = 1000,
+    width: int = 64,
+    dtype: Literal[Float, Fp8] = "bfloat16",
+    out_dtype: Float = "bfloat16",
+    scale_dtype: Scale = "float32",
+    index_dtype: Index = "int64",
+) -> Arguments:
+    """`rows` are those of each shard."""
+    args = _describe_fetch(ids, 1, rows, width, dtype, out_dtype, scale_dtype, 0, index_dtype)
+    return args | {"addresses": tensor("int64", shards, 2), "num_rows": shards * rows}
+
+
+def _fill_ids(args: Arguments, draw: Draw) -> dict[str, Tensor]:
+    rows = args["num_rows"] if "num_rows" in args else len(args["table"])
+    # Among edge values a few ids come often, the last among them.
+    stop = min(rows, torch.iinfo(args["ids"].dtype).max + 1)
+    return {
+        "ids": draw.some_skipped(
+            draw.integers(max(stop - 4, 0) if draw.edge else 0, stop, args["ids"].shape)
+        )
+    }
+
+
+def _fill_fetch(args: Arguments, draw: Draw) -> dict[str, Tensor]:
+    made, scales = _fill_ids(args, draw), args["scales"]
+    if scales is not None and scales.itemsize == 1:
+        made["scales"] = (
+            draw.data(torch.uint8, scales.shape).bitwise_and(15).add(120).view(scales.dtype)
+        )
+    return made
+
+
+def _judge_fetch(before: Arguments, after: Arguments) -> None:
+    inputs = {name: before[name] for name in ("table", "ids", "scales")}
+    verify.verify_fetch(inputs | {"out_dtype": after["out"].dtype}, lambda **_: after["out"])
+
+
+def _link_shards(args: Arguments) -> dict[str, object]:
+    """Shard s is the first one, rolled up by s rows."""
+    shards = []
+    for shard in range(len(args["addresses"])):
+        for column, first in enumerate((args["table"], args["scales"])):
+            if first is not None:
+                pinned = first.is_cpu and args["ids"].is_cuda
+                copy = torch.empty_strided(
+                    first.shape,
+                    first.stride(),
+                    dtype=first.dtype,
+                    device=first.device,
+                    pin_memory=pinned,
+                )
+                shards.append(bits(copy).copy_(bits(first).roll(-shard, 0)))
+                args["addresses"][shard, column] = copy.data_ptr()
+    return {"addresses": shards}
+
+
+def _judge_fetch_shards(before: Arguments, after: Arguments) -> None:
+    ids, rows = before["ids"].long(), max(len(before["table"]), 1)
+    _judge_fetch(before | {"ids": torch.where(ids < 0, ids, (ids + ids // rows) % rows)}, after)
+
+
+def _moved_by_fetch(args: Arguments) -> dict[str, int]:
+    return {
+        name: _distinct(args["ids"]) * _row_bytes(args[name])
+        for name in ("table", "scales")
+        if args[name] is not None
+    }
+
+
+def _describe_grad(
+    ids: int = 16,
+    rank: int = 1,
+    rows: int = 1000,
+    width: int = 64,
+    dtype: Float = "bfloat16",
+    out_dtype: Float = "float32",
+    scale: float = 1.0,
+    index_dtype: Index = "int64",
+) -> Arguments:
+    shape = torch.Size(_id_shape(ids, rank))
+    return {
+        "grad": tensor(dtype, *shape, width),
+        "ids": tensor(index_dtype, *shape),
+        "num_rows": rows,
+        "scale": scale,
+        "grad_rows": output(out_dtype, shape.numel(), width),
+        "row_ids": output("int64", shape.numel()),
+        "count": output("int64"),
+    }
+
+
+def _judge_grad(before: Arguments, after: Arguments) -> None:
+    verify.verify_grad(before, lambda **_: (after["grad_rows"], after["row_ids"], after["count"]))
+    after["grad_rows"][int(after["count"]) :] = 0
+
+
+def _moved_by_grad(args: Arguments) -> dict[str, int]:
+    return {"grad_rows": _distinct(args["ids"]) * _row_bytes(args["grad_rows"])}
+
+
+def _describe_bucket(
+    ids: int = 16,
+    rank: int = 1,
+    rows: int = 1000,
+    ranks: int = 4,
+    capacity: int = 0,
+    lenient: bool = False,
+    index_dtype: Index = "int64",
+) -> Arguments:
+    """A `capacity` of 0 packs the requests."""
+    require(ranks > 0, "there is at least one rank")
+    shape = torch.Size(_id_shape(ids, rank))
+    slots = ranks * capacity or shape.numel()
+    return {
+        "ids": tensor(index_dtype, *shape),
+        "num_rows": rows,
+        "max_ids_per_rank": capacity or None,
+        "lenient": lenient,
+        "requests": output("int64", slots),
+        "counts": output("int64", ranks),
+        "places": output("int64", *shape),
+        "sources": output("int64", slots) if capacity else None,
+    }
+
+
+def _buckets(args: Arguments, ids: Tensor) -> dict[str, Tensor]:
+    return reference.embedding_bucket(
+        ids, args["num_rows"], len(args["counts"]), args["max_ids_per_rank"]
+    )
+
+
+def _fill_bucket(args: Arguments, draw: Draw) -> dict[str, Tensor]:
+    ids = _fill_ids(args, draw)["ids"]
+    return {
+        "ids": ids if args["lenient"] else ids.masked_fill(_buckets(args, ids)["places"] < 0, -1)
+    }
+
+
+def _judge_bucket(before: Arguments, after: Arguments) -> None:
+    for name, expected in _buckets(before, before["ids"]).items():
+        if after[name] is not None:
+            accuracy.check_same_bits(name, after[name], expected)
+
+
+def _describe_update(
+    ids: int = 16,
+    rows: int = 1000,
+    width: int = 64,
+    dtype: Float = "float32",
+    rule: Literal["sgd", "row_wise_adagrad", "sparse_adam"] = "sgd",
+    step: int = 1,
+    stochastic: bool = False,
+    index_dtype: Index = "int64",
+) -> Arguments:
+    require(step > 0, "step is at least 1")
+    states: dict[str, dict[str, tuple[int, ...]]] = {
+        "sgd": {},
+        "row_wise_adagrad": {"squares": (rows,)},
+        "sparse_adam": {"means": (rows, width), "squares": (rows, width)},
+    }
+    return {
+        "table": output(dtype, rows, width),
+        "grad_rows": tensor("float32", ids, width),
+        "row_ids": tensor(index_dtype, ids),
+        "rule": rule,
+        **{name: output("float32", *shape) for name, shape in states[rule].items()},
+        "lr": 0.125,
+        "step": step,
+        "seed": 1 if stochastic else None,
+    }
+
+
+def _fill_update(args: Arguments, draw: Draw) -> dict[str, Tensor]:
+    count = len(args["row_ids"])
+    ids = draw.permutation(len(args["table"]), count // 2 if draw.edge else count).sort().values
+    made = {
+        name: draw.data(args[name].dtype, args[name].shape)
+        for name in ("table", "means", "squares")
+        if args[name] is not None
+    }
+    if "squares" in made:
+        made["squares"].abs_()
+    return made | {"row_ids": torch.cat((ids, torch.full([count - len(ids)], -1)))}
+
+
+def _moved_by_update(args: Arguments) -> dict[str, int]:
+    times = {"grad_rows": 1, "table": 2, "means": 2, "squares": 2}
+    return {
+        name: n * _distinct(args["row_ids"]) * _row_bytes(args[name])
+        for name, n in times.items()
+        if args[name] is not None
+    }
+
+
+OPERATORS = [
+    Operator("ngram_hash", _describe_hash, _judge_hash, _fill_hash, _moved_by_hash),
+    Operator("embedding_fetch", _describe_fetch, _judge_fetch, _fill_fetch, _moved_by_fetch),
+    Operator(
+        "embedding_fetch_shards",
+        _describe_fetch_shards,
+        _judge_fetch_shards,
+        _fill_fetch,
+        _moved_by_fetch,
+        _link_shards,
+    ),
+    Operator("embedding_grad", _describe_grad, _judge_grad, _fill_ids, _moved_by_grad),
+    Operator("embedding_bucket", _describe_bucket, _judge_bucket, _fill_bucket),
+    Operator(
+        "embedding_update", _describe_update, verify.check_update, _fill_update, _moved_by_update
+    ),
+]

@@ -1,0 +1,158 @@
+"""Users' own kernels and operators."""
+
+import functools
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from seamops._kit import accuracy, operators
+from seamops._kit.cases.draw import Draw
+from seamops._kit.operators import Arguments, Operator
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Unsupported(Exception):  # noqa: N818
+    """A kernel raises this, with the reason, to skip a case."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    function: Callable[..., Any]
+    syncs: bool = False
+
+    def bind(self, operator: Operator, args: Arguments) -> Callable[[], Any]:
+        parameters = inspect.signature(self.function).parameters
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return functools.partial(self.function, **args)
+        defaults = operator.defaults
+        for name in args.keys() - parameters.keys():
+            if torch.is_tensor(args[name]) or args[name] != defaults.get(name):
+                raise Unsupported(f"the kernel takes no {name}")
+        return functools.partial(self.function, **_named_by(self.function, args))
+
+
+kernels: dict[str, Kernel] = {}
+
+
+def kernel(operator: str, *, syncs: bool = False) -> Callable[[Function], Function]:
+    """In a plugin, puts the decorated function in place of an operator's kernel.
+
+    It takes the operator's arguments by the names in a trace, and writes into the outputs among
+    them. A case that needs an argument which it does not take is skipped.
+
+    Args:
+        syncs: whether it waits for the GPU, and so cannot be timed in a graph.
+    """
+    name = operators.find(operator).name
+
+    def register(function: Function) -> Function:
+        kernels[name] = Kernel(function, syncs)
+        return function
+
+    return register
+
+
+def add_operator(
+    name: str,
+    *,
+    describe: Callable[..., Arguments],
+    reference: Callable[..., dict[str, Tensor]],
+    fill: Callable[[Arguments, Draw], dict[str, Tensor]] = lambda *_: {},
+    spec: str | os.PathLike[str] | None = None,
+) -> None:
+    """In a plugin, adds an operator. Give it a kernel with `kernel`.
+
+    Args:
+        describe: from options to arguments, made with `tensor` and `output`. Its parameters are the
+            options: each has a default, and is an int, a float, a bool or a `Literal` of names.
+        reference: from the inputs to the outputs, by name, in plain PyTorch. It is called with its
+            floats in float64, and again in fp32 to learn how much error is fair.
+        fill: gives valid values for index tensors, from the arguments and a `Draw`.
+        spec: its cases. By default there is one, of the default options.
+    """
+    if name in operators.built_in() or not name.isidentifier():
+        raise ValueError(
+            f"an operator is named {name!r}, expected an identifier that seamops does not use"
+        )
+    judge = functools.partial(_judge_by, reference)
+    operators.from_plugins[name] = Operator(
+        name, describe, judge, fill, spec=None if spec is None else Path(spec), is_plugin=True
+    )
+
+
+def load(path: str | os.PathLike[str]) -> list[str]:
+    """Runs the file, in place of any earlier one, and returns the operators that it has kernels
+    for."""
+    unload()
+    path = Path(path).resolve()
+    spec = importlib.util.spec_from_file_location("seamops_plugin", path)
+    if spec is None or spec.loader is None or not path.is_file():
+        raise ValueError(f"the plugin {path} is no Python file")
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        lines = [
+            frame.lineno
+            for frame in traceback.extract_tb(error.__traceback__)
+            if frame.filename == str(path)
+        ]
+        line = lines[-1] if lines else getattr(error, "lineno", 1)
+        raise ValueError(f"{path}:{line}: {type(error).__name__}: {error}") from error
+    if missing := [name for name in operators.from_plugins if name not in kernels]:
+        raise ValueError(f"{path} adds {missing[0]}, but has no kernel for it")
+    if not kernels:
+        raise ValueError(f"{path} has no kernel: mark one with @seamops.kit.kernel")
+    return list(kernels)
+
+
+def unload() -> None:
+    kernels.clear()
+    operators.from_plugins.clear()
+
+
+def _named_by(function: Callable[..., Any], args: Arguments) -> Arguments:
+    return {
+        name: args.get(name)
+        for name, parameter in inspect.signature(function).parameters.items()
+        if name in args
+        or (parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD)
+    }
+
+
+def _judge_by(
+    reference: Callable[..., dict[str, Tensor]], before: Arguments, after: Arguments
+) -> None:
+    def run(dtype: torch.dtype) -> dict[str, Tensor]:
+        converted = {
+            name: value.to(dtype, copy=True)
+            if torch.is_tensor(value) and value.is_floating_point()
+            else value
+            for name, value in _named_by(reference, before).items()
+        }
+        return reference(**converted)
+
+    exact, plain = run(torch.float64), run(torch.float32)
+    if not isinstance(exact, dict) or not exact:
+        raise TypeError("a reference returns a dict, from each output's name to its values")
+    for name, values in exact.items():
+        if not values.is_floating_point():
+            accuracy.check_same_bits(name, after[name], values.to(after[name].dtype))
+            continue
+        # The terms are unknown, so one element may be a few times as far out as PyTorch's worst.
+        sizes = values.abs().nan_to_num(0.0, 0.0)
+        apart = (plain[name] - values).abs().nan_to_num(0.0, 0.0) + accuracy.FP32_ULP * sizes
+        slack = 8 * apart.max() if apart.numel() else apart
+        accuracy.check_rounded(
+            name, after[name], accuracy.Expected(values, slack, sizes, [plain[name]])
+        )

@@ -1,0 +1,99 @@
+"""Each operator's trace, C struct, PyTorch schema and Python function have the same arguments."""
+
+import inspect
+import json
+import re
+
+import pytest
+import torch
+
+import seamops
+from seamops._kit import operators
+from seamops._kit.cases.options import make_case
+from seamops._kit.run.memory import Memory
+from support import ROOT
+
+STRUCTS = {
+    name: re.findall(r"(\w+);", re.sub(r"/\*.*?\*/", "", body, flags=re.S))
+    for header in (ROOT / "include/seamops").glob("*.h")
+    for name, body in re.findall(
+        r"struct seamops_(\w+)_args \{(.*?)\} seamops", header.read_text("utf-8"), re.S
+    )
+}
+# As docs/tracing.md lists them.
+NO_FUNCTION = {
+    "moe_combine_backward",
+    "embedding_fetch_shards",
+    "embedding_bucket",
+    "embedding_update",
+}
+IN_THE_OUTPUTS_SHAPE = {"total_length", "max_lengths"}
+NOT_IN_PYTHON = {
+    "dense_to_jagged": {"weight"},
+    "jagged_to_dense": {"weight", "padding_integer"},
+    "embedding_grad": {"scale"},
+}
+
+
+def parameters_for(fields, parameters):
+    """The rule: a compound parameter `p` is the adjacent fields `p` and `p_<part>`."""
+    found = []
+    for field in fields:
+        owners = [name for name in parameters if field == name or field.startswith(f"{name}_")]
+        owner = max(owners, key=len, default=field)
+        found += [owner] if found[-1:] != [owner] else []
+    return found
+
+
+def expect_agreement(name, schema, parameters):
+    parameters = [parameter for parameter in parameters if parameter not in IN_THE_OUTPUTS_SHAPE]
+    # Outputs that the function makes and returns are no parameters.
+    fields = [
+        argument.name
+        for argument in schema
+        if argument.name not in NOT_IN_PYTHON.get(name, ())
+        and (argument.name in parameters or not argument.is_write)
+    ]
+    assert parameters_for(fields, parameters) == parameters
+
+
+def schema_of(name):
+    return getattr(torch.ops.seamops, name).default._schema.arguments
+
+
+def test_every_operator_is_everywhere():
+    registered = {
+        name.removeprefix("seamops::")
+        for name in torch._C._dispatch_get_all_op_names()
+        if re.match("seamops::[^_]", name)
+    }
+    assert STRUCTS.keys() == registered == operators.built_in().keys()
+    assert registered - set(seamops.__all__) == NO_FUNCTION
+
+
+@pytest.mark.parametrize("name", sorted(STRUCTS))
+def test_names_and_order(name, tmp_path):
+    operator = operators.find(name)
+    args = Memory.made(make_case(operator, {}, 0), operator, {}).args
+    operator.link(args)
+    with seamops.trace(tmp_path / "calls"):
+        operator.stock_kernel(**args)
+    traced = json.loads((tmp_path / "calls").read_text())["arguments"]
+    schema = schema_of(name)
+    assert ["struct_size", *traced] == STRUCTS[name]
+    assert list(traced) == [argument.name for argument in schema]
+    for argument in schema:
+        if torch.is_tensor(tensor := args[argument.name]):
+            assert traced[argument.name]["address"] == hex(tensor.data_ptr())
+            assert traced[argument.name]["written"] == argument.is_write
+    if name not in NO_FUNCTION:
+        expect_agreement(name, schema, inspect.signature(getattr(seamops, name)).parameters)
+
+
+@pytest.mark.parametrize(
+    "parameters", [["routing", "x"], ["tokens", "routing"], ["x", "routing", "more"], ["x"]]
+)
+def test_a_renamed_or_reordered_parameter_fails(parameters):
+    expect_agreement("moe_dispatch", schema_of("moe_dispatch"), ["x", "routing"])
+    with pytest.raises(AssertionError):
+        expect_agreement("moe_dispatch", schema_of("moe_dispatch"), parameters)
