@@ -109,7 +109,8 @@ BOMB = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for
     ("text", "name", "message"),
     [
         (SPEC + "#" * 2**18, "spec.yaml", "at most 262144 bytes"),
-        ("[" * 100_000, "spec.yaml", "nests at most 16 deep"),
+        ("[" * 17, "spec.yaml", "nests at most 16 deep"),
+        ("[" * 100_000, "spec.yaml", "nests at most 16 deep|maximum nesting depth"),
         (BOMB, "spec.yaml", "at most 256 aliases"),
         (SPEC.replace("to: 5", "to: 1000000000000"), "spec.yaml", "expected at most 100000"),
         (
@@ -120,7 +121,7 @@ BOMB = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for
         ('{"a":' * 10_000, "cases.jsonl", "256 brackets"),
         ("{" + " " * 2**20, "cases.jsonl", "at most 65536 characters"),
     ],
-    ids=["size", "nesting", "aliases", "cases", "cases in all", "brackets", "line"],
+    ids=["size", "nesting", "deep nesting", "aliases", "cases", "cases in all", "brackets", "line"],
 )
 def test_past_a_limit_it_is_refused_before_any_case_is_made(read, monkeypatch, text, name, message):
     monkeypatch.delattr("seamops._kit.cases.specs.make_case")
@@ -140,9 +141,11 @@ def test_stored_files_open_and_give_the_same_inputs_on_any_machine():
     assert kit.cases(STORED / "spec-1.yaml") == cases[:3]
     digest = hashlib.sha256()
     for case in cases:
-        for storage in Memory.made(case, operators.find(case.operator), {}).storages.values():
+        for _, storage in sorted(
+            Memory.made(case, operators.find(case.operator), {}).storages.items()
+        ):
             digest.update(storage.numpy().tobytes())
-    assert digest.hexdigest()[:16] == "6e4dcdaaadd077dc"
+    assert digest.hexdigest()[:16] == "4daf98d3cc01449c"
 
 
 def test_a_trace_is_merged_and_read_up_to_a_cut(read, tmp_path):

@@ -70,6 +70,7 @@ def test_planted_faults_are_each_caught_and_the_rest_go_on(device, tmp_path, cap
         assert result.status == status
         assert re.search(message, result.message), result.message
     assert results[1].outcome.error > 1
+    assert "scale=3.0 " in results[2].shrunk.replace(":", " ")
     assert results[0].shrunk.startswith("a spec: tokens=1 top_k=1 width=1: out[0, 0] is nan")
     assert ElementTree.parse("out.xml").getroot().attrib == {
         "name": "seamops",

@@ -66,10 +66,11 @@ class Operator:
 
     def without_defaults(self, arguments: Arguments) -> Arguments:
         if not self.is_plugin:
-            arguments = {
+            named = {
                 known(name, self._schema, f"argument of {self.name}"): value
                 for name, value in arguments.items()
             }
+            arguments = {name: named[name] for name in self._schema if name in named}
         defaults = self.defaults
         # By their text, since -0.0 is not the default 0.0.
         return {

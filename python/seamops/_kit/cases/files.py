@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ MOST_LINE_LENGTH = 2**16
 _MOST_BRACKETS = 256  # which bounds the nesting
 _ALIGNMENT = 16  # a trace's addresses are kept this far, which is all that kernels look at
 
+_STATUSES = ("ok", "bad_argument", "fault", "device_error", "internal_error")
 _CASE_KEYS = {member.name for member in dataclasses.fields(Case)}
 _TRACE_KEYS = {"format_version", "status", "error", "time_us", "process", "thread"}
 _TENSOR_KEYS = [*(member.name for member in dataclasses.fields(TensorSpec)), "device", "address"]
@@ -103,9 +105,8 @@ def parse_case(record: Any, folder: Path) -> Case | None:
         raise ValueError(f"expected the key {known(key, sorted(_CASE_KEYS), 'key')!r}, not {key!r}")
     operator = operators.find(_typed(record.get("operator"), str, "operator"))
     # A CPU's fault is this call's own, and its saved tensors show it again.
-    if record.get("status", "ok") != "ok" and not (
-        record["status"] == "fault" and "data" in record
-    ):
+    status = known(_typed(record.get("status", "ok"), str, "status"), _STATUSES, "status")
+    if status != "ok" and not (status == "fault" and "data" in record):
         return None
 
     given = _typed(record.get("arguments"), dict, "arguments")
@@ -178,10 +179,15 @@ def _with_shared_memory(records: dict[str, dict[str, Any]]) -> dict[str, TensorS
         if "address" in record and specs[name].span:
             steps = zip(specs[name].shape, record.get("strides", ()), strict=False)
             before = sum((size - 1) * min(step, 0) for size, step in steps) * specs[name].itemsize
-            starts[name] = int(_typed(record["address"], str, f"{name}'s address"), 16) + before
+            address = _typed(record["address"], str, f"{name}'s address")
+            if not re.fullmatch("0x[0-9a-f]+", address.strip().lower()):
+                raise ValueError(
+                    f"{name}'s address is {address[:60]!r}, expected one like '0x7c40'"
+                )
+            starts[name] = int(address, 16) + before
 
     owner, base, end = "", 0, -1
-    for name in sorted(starts, key=starts.__getitem__):
+    for name in sorted(starts, key=lambda name: (starts[name], name)):
         if starts[name] >= end:
             owner, base = name, starts[name] // _ALIGNMENT * _ALIGNMENT
         end = max(end, starts[name] + specs[name].span)

@@ -140,6 +140,6 @@ def _stray_write(specs: dict[str, TensorSpec], place: int) -> str:
     if place < spec.offset:
         return f"it wrote {spec.offset - place} bytes before the start of {name}"
     if place >= spec.offset + spec.span:
-        return f"it wrote past the end of {name}, from {place - spec.offset - spec.span} bytes on"
+        return f"it wrote past the end of {name}, at byte {place - spec.offset} of {spec.span}"
     what = f"between the elements of {name}" if spec.written else f"into {name}, which is an input"
     return f"it wrote {what}, at byte {place - spec.offset}"

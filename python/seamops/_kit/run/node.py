@@ -9,6 +9,8 @@ import sys
 import urllib.parse
 from types import TracebackType
 
+import torch
+
 from seamops._kit.reports.results import Outcome, outcome_from_json
 from seamops._kit.run.wire import Message, Wire
 
@@ -43,9 +45,17 @@ class Node:
                 *options,
                 *([f"--device={place}"] if place else []),
             ]
+        # A local worker has this process's packages and threads, whatever the folder is by now.
+        inherited = {
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "OMP_NUM_THREADS": str(torch.get_num_threads()),
+        }
+        environment = None if self._is_remote else os.environ | inherited
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=theirs.fileno())
+            self._process = subprocess.Popen(
+                command, stdin=theirs.fileno(), stdout=theirs.fileno(), env=environment
+            )
         self._wire = Wire(self._socket.fileno(), self._socket.fileno())
 
     def __enter__(self) -> "Node":

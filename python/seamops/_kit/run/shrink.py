@@ -1,6 +1,7 @@
 """Looks for a simpler case that fails in the same way."""
 
 import dataclasses
+import re
 import time
 from collections.abc import Callable, Iterator
 
@@ -21,11 +22,16 @@ def shrink(case: Case, outcome: Outcome, run: Callable[[Case], Outcome]) -> tupl
                 return case, outcome
             if candidate.id not in tried:
                 tried.add(candidate.id)
-                if (result := run(candidate)).status == outcome.status:
+                if _kind(result := run(candidate)) == _kind(outcome):
                     case, outcome = candidate, result
                     break
         else:
             return case, outcome
+
+
+def _kind(outcome: Outcome) -> tuple[str, str]:
+    """Its status, and its message with no numbers."""
+    return outcome.status, re.sub(r"-?\d[-+\d.e]*| to |[ ,]", "", outcome.message.split(" (")[0])
 
 
 def _simpler(case: Case) -> Iterator[Case]:

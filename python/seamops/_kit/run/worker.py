@@ -104,6 +104,7 @@ class _Fork:
 def _serve(wire: Wire, options: argparse.Namespace) -> None:
     try:
         device = devices.choose(options.device)
+        torch.ones(1, device=device).item()  # starting a GPU must not count against a case
         if options.plugin:
             plugins.load(options.plugin)
     except (ValueError, RuntimeError) as error:
