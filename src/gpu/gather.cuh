@@ -36,8 +36,6 @@ struct CopyMover {
 };
 
 struct GatherTiling {
-  static constexpr int kChecks = 4 * kWarp;  // in one task
-
   int64_t rows;
   int tile_rows;
   Spans spans;
@@ -133,7 +131,18 @@ SEAMOPS_DEVICE void gather_tile(const Locator& locator, const Mover& mover,
   }
 }
 
-// The first tasks check the indices.
+// A kernel's first tasks check the indices, so many each.
+inline constexpr int kChecksInTask = 4 * kWarp;
+
+template <class Locator>
+SEAMOPS_DEVICE void check_indices(const Locator& locator, int64_t task, const FaultSink& faults) {
+  const int64_t end = lesser((task + 1) * kChecksInTask, locator.check_count());
+#pragma unroll 1
+  for (int64_t i = task * kChecksInTask + lane(); i < end; i += kWarp) {
+    if (const Fault fault = locator.find_fault(i)) record(faults, fault);
+  }
+}
+
 template <class Locator, class Mover>
 __global__ SEAMOPS_LAUNCH_BOUNDS(kTaskThreads, 8) void gather_rows(
     const SEAMOPS_GRID_CONSTANT Locator locator, const SEAMOPS_GRID_CONSTANT Mover mover,
@@ -141,11 +150,7 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(kTaskThreads, 8) void gather_rows(
   await_predecessor();
   with_own_task(checks + tiling.tiles, [&](int64_t task) {
     if (task >= checks) return gather_tile(locator, mover, tiling, task - checks);
-    const int64_t end = lesser((task + 1) * GatherTiling::kChecks, locator.check_count());
-#pragma unroll 1
-    for (int64_t i = task * GatherTiling::kChecks + lane(); i < end; i += kWarp) {
-      if (const Fault fault = locator.find_fault(i)) record(faults, fault);
-    }
+    check_indices(locator, task, faults);
   });
 }
 
@@ -161,7 +166,7 @@ void launch_gather(const Locator& locator, const Mover& mover, int64_t rows, int
 
   const Spans spans(row_pieces, span_pieces);
   const int64_t tiles = row_pieces > 0 ? spans.tasks(ceil_div<int64_t>(rows, tile_rows)) : 0;
-  const int64_t checks = ceil_div<int64_t>(locator.check_count(), GatherTiling::kChecks);
+  const int64_t checks = ceil_div<int64_t>(locator.check_count(), kChecksInTask);
   launch(gather_rows<Locator, Mover>, grid_for_tasks(checks + tiles, stream, 2), stream, locator,
          mover, GatherTiling{rows, tile_rows, spans, Divisor(span_pieces), tiles, layout}, checks,
          faults);

@@ -1,6 +1,7 @@
 // Conversion on a GPU is a gather of rows, with the fused op in its mover.
 #include "gpu/gather.cuh"
 #include "ops/jagged/conversion.h"
+#include "ops/jagged/search.cuh"
 
 namespace seamops::jagged {
 namespace {
@@ -11,23 +12,13 @@ template <bool kHasOther>
 struct Locator : Conversion {
   int tile_factor() const { return levels > 1 && !to_dense ? 2 : 1; }
 
-  // The innermost sequences that hold these rows of the values, by a search with 32 probes a step.
+  // The innermost sequences that hold these rows of the values.
   SEAMOPS_DEVICE Sequences narrow(int64_t first_row, int64_t last_row) const {
     if (to_dense) return {};
-    const View<1> offsets = innermost().offsets;
-    const auto sequences = static_cast<uint32_t>(innermost().sequences);
-    uint32_t first = 0;
-    const auto starts_by = [&](int64_t row, uint32_t step) {
-      const uint32_t probe = first + (gpu::lane() + 1) * step;
-      return __popc(vendor::ballot(probe < sequences && offsets.index_at(probe) <= row));
-    };
-    for (uint32_t step = sequences; step > 1;) {
-      step = ceil_div<uint32_t>(step, kWarp + 1);
-      first += starts_by(first_row, step) * step;
-    }
-    const int more = starts_by(last_row, 1);
+    const uint32_t first = search(innermost(), first_row, 1);
+    const int more = count_starts(innermost(), first, 1, last_row);
     return {static_cast<int32_t>(first),
-            more < kWarp ? more + 1 : static_cast<int32_t>(sequences - first)};
+            more < kWarp ? more + 1 : static_cast<int32_t>(innermost().sequences - first)};
   }
 
   SEAMOPS_DEVICE RowAddresses locate(int64_t row, Sequences among) const {
@@ -72,6 +63,10 @@ void launch(const Conversion& conversion, const Mover& mover, const runtime::Str
   const Strides contiguous{Mover::kBytes, Mover::kBytes, Mover::kHasOther ? Mover::kBytes : 0};
   const Strides piece = pieces == 1 ? contiguous : conversion.element_strides() * elements;
   const GatherLayout layout{piece, piece == contiguous, conversion.row_strides() == piece * pieces};
+  if (!Mover::kHasOther && !conversion.to_dense && conversion.levels == 1 && pieces > 0 &&
+      layout.pieces_join && layout.rows_join) {
+    return launch_pack(conversion, Mover::kBytes, stream, faults);
+  }
   gpu::launch_gather(Locator<Mover::kHasOther>{conversion}, mover, conversion.out_rows, pieces,
                      layout, stream, faults);
 }

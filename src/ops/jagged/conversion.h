@@ -175,4 +175,8 @@ void convert_on_cpu(const Conversion& conversion);
 void launch_conversion(const Conversion& conversion, const runtime::Stream& stream,
                        FaultSink faults);
 
+// pack.cu: to jagged, for one level whose rows follow each other with no gaps on both sides.
+void launch_pack(const Conversion& conversion, int piece_bytes, const runtime::Stream& stream,
+                 FaultSink faults);
+
 }  // namespace seamops::jagged
