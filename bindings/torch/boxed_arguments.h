@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "host.h"
-#include "operator.h"
+#include "registration.h"
 
 namespace seamops::binding {
 

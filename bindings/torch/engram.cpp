@@ -1,5 +1,5 @@
-#include "operator.h"
 #include "ops/engram/signature.h"
+#include "registration.h"
 
 SEAMOPS_BIND_OPERATOR(ngram_hash, seamops::engram::ngram_hash::kSignature);
 SEAMOPS_BIND_OPERATOR(embedding_fetch, seamops::engram::embedding_fetch::kSignature);

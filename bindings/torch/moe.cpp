@@ -1,5 +1,5 @@
-#include "operator.h"
 #include "ops/moe/signature.h"
+#include "registration.h"
 
 SEAMOPS_BIND_OPERATOR(moe_route, seamops::moe::route::kSignature);
 SEAMOPS_BIND_OPERATOR(moe_dispatch, seamops::moe::dispatch::kSignature);

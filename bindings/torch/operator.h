@@ -1,8 +1,7 @@
-// Offers a C operator as torch.ops.seamops.<name>. The schema and the unboxing both follow the
-// operator's field list. Like the C function, the op writes into outputs that the caller made.
+// A C operator, called with what PyTorch supplies.
 #pragma once
 
-#include <torch/csrc/stable/library.h>
+#include <string_view>
 
 #include "core/signature.h"
 #include "seamops/core.h"
@@ -20,40 +19,10 @@ struct Operator {
 
 inline constexpr size_t kMaxFields = 40;
 
-using BoxedKernel = void (*)(StableIValue* stack, uint64_t arguments, uint64_t results);
+// On PyTorch's current stream, with a workspace from its allocator. Throws if the call fails.
+SEAMOPS_API void run(const Operator& op, const void* args, seamops_device device);
 
-void run_boxed(const Operator& op, StableIValue* stack);
-
-// Keeps the op registered while it lives.
-class Registration {
- public:
-  Registration(const Signature& signature, BoxedKernel kernel);
-
- private:
-  torch::stable::detail::StableLibrary schema_;
-  torch::stable::detail::StableLibrary cpu_;
-  torch::stable::detail::StableLibrary gpu_;
-};
-
-template <class Args, const Signature& kSignature, auto kInit, auto kWorkspaceSize, auto kCall>
-void boxed_kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
-  static_assert(kSignature.fields.size() <= kMaxFields);
-  static constexpr Operator kOperator{
-      kSignature, [](void* args, size_t size) { kInit(static_cast<Args*>(args), size); },
-      [](const void* args, size_t* bytes) {
-        return kWorkspaceSize(static_cast<const Args*>(args), bytes);
-      },
-      [](const void* args, void* workspace, size_t bytes, void* stream,
-         seamops_fault_record* faults) {
-        return kCall(static_cast<const Args*>(args), workspace, bytes, stream, faults);
-      }};
-  run_boxed(kOperator, stack);
-}
+// Null if none has that name.
+SEAMOPS_API const Operator* find_operator(std::string_view name);
 
 }  // namespace seamops::binding
-
-#define SEAMOPS_BIND_OPERATOR(name, signature)                                                \
-  static const seamops::binding::Registration name##_registration(                            \
-      signature,                                                                              \
-      seamops::binding::boxed_kernel<seamops_##name##_args, signature, seamops_##name##_init, \
-                                     seamops_##name##_workspace_size, seamops_##name>)

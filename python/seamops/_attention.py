@@ -109,9 +109,10 @@ def _q_shape(
     shape = qkv.shape
     if not packed:
         return shape or (0,)
-    if k_to is None or k_to.dim() < 3 or len(shape) < 2:
+    k_shape = () if k_to is None else k_to.shape
+    if len(k_shape) < 3 or len(shape) < 2:
         return (0,)
-    *_, kv_heads, width = k_to.shape
+    kv_heads, width = k_shape[-2], k_shape[-1]
     v_width = width if v_to is None or v_to.dim() == 0 else v_to.shape[-1]
     if len(shape) > 2:
         q_heads = shape[1] - 2 * kv_heads

@@ -18,5 +18,6 @@ def _find_binding() -> Path:
     )
 
 
-torch.ops.load_library(str(_find_binding()))
+BINDING = _find_binding()
+torch.ops.load_library(str(BINDING))
 ops = torch.ops.seamops

@@ -12,6 +12,7 @@ import torch
 from torch.autograd import forward_ad
 
 from seamops import _inductor
+from seamops._direct import direct_call
 from seamops._library import ops
 
 _registrations = torch.library.Library("seamops", "FRAGMENT")
@@ -19,12 +20,17 @@ _below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 _increment_versions = torch._C._increment_version
 
 
+by_name: dict[str, "Operator"] = {}
+
+
 class Operator:
     """Calls `torch.ops.seamops.<name>`, given all its arguments by position."""
 
     def __init__(self, name: str) -> None:
+        by_name[name] = self
         self._name = name
         self._op = getattr(ops, name).default
+        self._call_directly = direct_call(name)
         arguments = self._op._schema.arguments
         self._defaults = {argument.name: argument.default_value for argument in arguments}
         written = [i for i, argument in enumerate(arguments) if argument.is_write]
@@ -50,8 +56,9 @@ class Operator:
         differentiated = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
         if differentiated or forward_ad._current_level >= 0:
             self._refuse_gradients(args)
-        with _below_autograd():
-            self._op._op(*args)
+        if not self._call_directly(args):
+            with _below_autograd():
+                self._op._op(*args)
         _increment_versions([tensor for tensor in self._outputs_of(args) if tensor is not None])
 
     def _refuse_gradients(self, args: tuple[Any, ...]) -> None:

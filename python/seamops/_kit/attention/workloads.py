@@ -42,13 +42,39 @@ def workloads(device: torch.device) -> list[Workload]:
         (f"{name} T=8192", case, Target(share=0.7 if case.rotation else 0.8))
         for name, case in recipes(8192).items()
     ]
-    return [
-        _workload(name, case, target.on(device, cpu_share=0.5), device)
+    found = [
+        workload(name, case, target.on(device, cpu_share=0.5), device)
         for name, case, target in rows
     ]
+    return found + [_in_place(tokens, device) for tokens in (8192, 64)]
 
 
-def _workload(name: str, case: Case, target: Target, device: torch.device) -> Workload:
+def _in_place(tokens: int, device: torch.device) -> Workload:
+    """Only the norm and RoPE, as engines that write the cache elsewhere call it."""
+    case = Case(tokens)
+
+    def make_inputs(seed: int) -> Arguments:
+        args = case.arguments(device, seed)
+        q, k, _ = reference.split(args)
+        return args | {
+            "k_cache": None,
+            "v_cache": None,
+            "slot_mapping": None,
+            "q_out": q,
+            "k_out": k,
+        }
+
+    def floor_bytes(args: Arguments) -> int:
+        indexed = args["positions"].nbytes + reference.table_bytes_read(args, args["positions"])
+        return 2 * (args["q_out"].nbytes + args["k_out"].nbytes) + indexed
+
+    contenders = {"seamops": calling(seamops.qkv_norm_rope_cache)}
+    return Workload(
+        f"64/8 bf16 in place T={tokens}", Target(), make_inputs, floor_bytes, verify, contenders
+    )
+
+
+def workload(name: str, case: Case, target: Target, device: torch.device) -> Workload:
     contenders: dict[str, Contender] = {
         "seamops": calling(seamops.qkv_norm_rope_cache),
         "eager": functools.partial(peers.bind_plain, peers.plain_prologue),

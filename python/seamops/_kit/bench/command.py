@@ -136,5 +136,10 @@ def _table(rows: list[run.Row], others: list[results.Outcome | None]) -> Table:
                 "  behind a matmul", "", "", *(format_us(behind.get(name)) for name in contenders)
             )
         if row.host_us is not None:
-            table.add_row("  host time", "", "", format_us(row.host_us))
+            table.add_row(
+                f"  host time (torch.add: {format_us(row.host_us_of_add)})",
+                "",
+                "",
+                format_us(row.host_us),
+            )
     return table

@@ -23,6 +23,7 @@ class Row:
     us: dict[str, float] = field(default_factory=dict)
     us_behind_matmul: dict[str, float] = field(default_factory=dict)
     host_us: float | None = None
+    host_us_of_add: float | None = None
     remarks: str | None = None
     failures: dict[str, str] = field(default_factory=dict)
 
@@ -72,7 +73,8 @@ def measure(
         if workload.matmul_feeds is not None and device.type == "cuda":
             row.us_behind_matmul[name] = _behind_matmul(calls, sets, workload.matmul_feeds, device)
             if name == "seamops":
-                row.host_us = timing.host_time(calls[0], device)
+                add = functools.partial(torch.add, first[workload.matmul_feeds], 1)
+                row.host_us, row.host_us_of_add = timing.host_times([calls[0], add], device)
     if workload.remarks is not None:
         row.remarks = workload.remarks(first, row.us["seamops"])
     return row

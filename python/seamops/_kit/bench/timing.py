@@ -64,18 +64,18 @@ def copy_rate(device: torch.device) -> float:
     return 2 * source.nbytes / min(times)
 
 
-def host_time(call: Call, device: torch.device) -> float:
-    """How long Python takes to make the call. Bursts are short, so the GPU's queue never fills."""
+def host_times(calls: Sequence[Call], device: torch.device) -> list[float]:
+    """How long Python takes to make each call, in turns. Bursts are short, so no queue fills."""
     burst = 200
-    times = []
-    for _ in range(25):
+    times: list[list[float]] = [[] for _ in calls]
+    for call, own in list(zip(calls, times, strict=True)) * 25:
         if device.type == "cuda":
             torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(burst):
             call()
-        times.append((time.perf_counter() - start) * 1e6 / burst)
-    return statistics.median(times)
+        own.append((time.perf_counter() - start) * 1e6 / burst)
+    return list(map(statistics.median, times))
 
 
 def _time_gpu(calls: Sequence[Call], in_graph: bool, budget: float) -> float:

@@ -14,7 +14,6 @@ from seamops._kit.bench.workload import Inputs, Target, Workload, calling
 from seamops._kit.engram import verify
 
 _BF16 = torch.bfloat16
-_IDS = 2**20
 
 
 def workloads(device: torch.device) -> list[Workload]:
@@ -25,8 +24,8 @@ def workloads(device: torch.device) -> list[Workload]:
     found = [
         make(rows, width, zipf, Target(share=share).on(device), device)
         for make, shares in (
-            (_fetch, (0.95, 0.82, 0.82, 0.72)),
-            (_gradient, (0.7, 0.55, 0.45, 0.35)),
+            (fetch, (0.95, 0.82, 0.82, 0.72)),
+            (gradient, (0.7, 0.55, 0.45, 0.35)),
         )
         for (width, zipf), share in zip(shapes, shares, strict=True)
     ]
@@ -76,15 +75,17 @@ def _distinct(inputs: Inputs) -> int:
     return len(inputs["ids"].unique())
 
 
-def _fetch(rows: int, width: int, zipf: bool, target: Target, device: torch.device) -> Workload:
+def fetch(
+    rows: int, width: int, zipf: bool, target: Target, device: torch.device, count: int = 2**20
+) -> Workload:
     return Workload(
         _name("fetch", width, zipf),
         target,
         lambda seed: {
             "table": _table(rows, width, device).weight,
-            "ids": _ids(rows, _IDS, zipf, device, seed),
+            "ids": _ids(rows, count, zipf, device, seed),
         },
-        lambda inputs: (_distinct(inputs) + _IDS) * width * 2 + _IDS * 8,
+        lambda inputs: (_distinct(inputs) + count) * width * 2 + count * 8,
         verify.verify_fetch,
         {
             "seamops": calling(seamops.embedding_fetch),
@@ -93,16 +94,18 @@ def _fetch(rows: int, width: int, zipf: bool, target: Target, device: torch.devi
     )
 
 
-def _gradient(rows: int, width: int, zipf: bool, target: Target, device: torch.device) -> Workload:
+def gradient(
+    rows: int, width: int, zipf: bool, target: Target, device: torch.device, count: int = 2**20
+) -> Workload:
     def make_inputs(seed: int) -> Inputs:
-        grad = torch.empty(_IDS, width, dtype=_BF16, device=device).uniform_(-1, 1)
-        return {"grad": grad, "ids": _ids(rows, _IDS, zipf, device, seed), "num_rows": rows}
+        grad = torch.empty(count, width, dtype=_BF16, device=device).uniform_(-1, 1)
+        return {"grad": grad, "ids": _ids(rows, count, zipf, device, seed), "num_rows": rows}
 
     return Workload(
         _name("gradient", width, zipf),
         target,
         make_inputs,
-        lambda inputs: _IDS * (width * 2 + 16) + _distinct(inputs) * width * 4,
+        lambda inputs: count * (width * 2 + 16) + _distinct(inputs) * width * 4,
         verify.verify_grad,
         {
             "seamops": calling(seamops.embedding_grad),

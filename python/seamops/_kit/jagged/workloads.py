@@ -30,17 +30,23 @@ def workloads(device: torch.device) -> list[Workload]:
         ("mul B=1024 L=1024 D=256", replace(_WIDE, op="mul"), 0.8),
     ]
     return [
-        Workload(
-            f"to {'dense' if to_dense else 'jagged'}, {name}",
-            Target(share=share).on(device),
-            functools.partial(case.arguments, to_dense, device),
-            functools.partial(_floor_bytes, case),
-            verify,
-            _contenders(case, to_dense, device),
-        )
+        workload(name, case, to_dense, Target(share=share).on(device), device)
         for name, case, share in cases
         for to_dense in (False, True)
     ]
+
+
+def workload(
+    name: str, case: Case, to_dense: bool, target: Target, device: torch.device
+) -> Workload:
+    return Workload(
+        f"to {'dense' if to_dense else 'jagged'}, {name}",
+        target,
+        functools.partial(case.arguments, to_dense, device),
+        functools.partial(_floor_bytes, case),
+        verify,
+        _contenders(case, to_dense, device),
+    )
 
 
 def _floor_bytes(case: Case, inputs: Inputs) -> int:

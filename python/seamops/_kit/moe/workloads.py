@@ -24,11 +24,11 @@ def workloads(device: torch.device) -> list[Workload]:
         (Case(64, 7168), Target(microseconds=4.5)),
         (replace(_DEEPSEEK, wide_table=True), Target(share=0.9)),
     ]
-    rows = [_combine(case, target, device) for case, target in combines]
-    for make in (_combine_backward, _dispatch, _dispatch_backward):
+    rows = [combine(case, target, device) for case, target in combines]
+    for make in (combine_backward, dispatch, dispatch_backward):
         rows += [make(case, device) for case in _LARGE]
-    rows.append(_dispatch_fp8(_DEEPSEEK, device))
-    rows += [_route(Case(tokens), time, device) for tokens, time in ((1, 4), (128, 4), (8192, 20))]
+    rows.append(dispatch_fp8(_DEEPSEEK, device))
+    rows += [route(Case(tokens), time, device) for tokens, time in ((1, 4), (128, 4), (8192, 20))]
     if importlib.util.find_spec("transformers") is not None:
         rows += [layer.workload(tokens, device) for tokens in (1, 64, 8192)]
     return [replace(row, target=row.target.on(device)) for row in rows]
@@ -45,7 +45,7 @@ def _bytes(case: Case, rows_each: float, index_bytes_each: int) -> int:
     return round(case.tokens * (rows_each * row_bytes + case.top_k * index_bytes_each))
 
 
-def _combine(case: Case, target: Target, device: torch.device) -> Workload:
+def combine(case: Case, target: Target, device: torch.device) -> Workload:
     return Workload(
         _name("combine", case),
         target,
@@ -57,7 +57,7 @@ def _combine(case: Case, target: Target, device: torch.device) -> Workload:
     )
 
 
-def _combine_backward(case: Case, device: torch.device) -> Workload:
+def combine_backward(case: Case, device: torch.device) -> Workload:
     def backward(
         grad: Tensor, rows: Tensor, token_table: Tensor, score_table: Tensor
     ) -> tuple[Tensor, ...]:
@@ -81,7 +81,7 @@ def _combine_backward(case: Case, device: torch.device) -> Workload:
     )
 
 
-def _dispatch(case: Case, device: torch.device) -> Workload:
+def dispatch(case: Case, device: torch.device) -> Workload:
     return Workload(
         _name("dispatch", case),
         Target(share=0.92),
@@ -92,19 +92,19 @@ def _dispatch(case: Case, device: torch.device) -> Workload:
     )
 
 
-def _dispatch_backward(case: Case, device: torch.device) -> Workload:
+def dispatch_backward(case: Case, device: torch.device) -> Workload:
     """It is a combine with no scores."""
     return replace(
-        _combine(case, Target(share=0.85), device),
+        combine(case, Target(share=0.85), device),
         name=_name("dispatch backward", case),
         make_inputs=lambda seed: case.combine_arguments(device, seed) | {"score_table": None},
         floor_bytes=lambda _: _bytes(case, case.top_k + 1, 4),
     )
 
 
-def _dispatch_fp8(case: Case, device: torch.device) -> Workload:
+def dispatch_fp8(case: Case, device: torch.device) -> Workload:
     return replace(
-        _dispatch(case, device),
+        dispatch(case, device),
         name=_name("dispatch fp8", case),
         floor_bytes=lambda _: _bytes(case, case.top_k / 2 + 1, 4 + 4 * case.width // 128),
         verify=verify.verify_dispatch_fp8,
@@ -112,7 +112,7 @@ def _dispatch_fp8(case: Case, device: torch.device) -> Workload:
     )
 
 
-def _route(case: Case, microseconds: float, device: torch.device) -> Workload:
+def route(case: Case, microseconds: float, device: torch.device) -> Workload:
     return Workload(
         f"route E={case.experts} K={case.top_k} T={case.tokens}",
         Target(microseconds=microseconds),

@@ -16,6 +16,7 @@ from seamops._kit.cases.names import DTYPES
 from seamops._kit.operators import Arguments
 from seamops._kit.reports.results import Outcome
 from seamops._kit.run.memory import Memory
+from seamops._operator import by_name
 
 _MOST_ROTATING_BYTES = 2**32
 _BUDGET_US = 20_000  # for timing one kernel on one case
@@ -89,7 +90,8 @@ class Examination:
         self._linked.append(self._operator.link(args))
         if kernel is not None:
             return kernel.bind(self._operator, args)
-        return functools.partial(self._operator.stock_kernel, *args.values())
+        # As the Python functions call it, which is quicker than through torch.ops.
+        return functools.partial(by_name[self._operator.name], *args.values())
 
     def _check_runs(self, repeats: int) -> None:
         placed, written = self._start.to(self._device), self._start.written
