@@ -16,9 +16,24 @@ struct Row {
   char* data;
   int64_t stride;  // in bytes
   DType dtype;
+  // A row whose turn comes soon. A pass over this one asks for the same columns of that: the
+  // processor's own prefetcher stops at each page, and cannot guess the next of scattered rows.
+  const char* next = data;
 
-  Row from(int64_t element) const { return {data + element * stride, stride, dtype}; }
+  Row from(int64_t element) const {
+    return {data + element * stride, stride, dtype, next + element * stride};
+  }
+  Row before(const char* row) const { return {data, stride, dtype, row}; }
 };
+
+// As far as the second-level cache, which can have more lines on their way than the first.
+SEAMOPS_INLINE void prefetch(const char* address) { __builtin_prefetch(address, 0, 1); }
+
+// How many scattered rows to look ahead, for enough lines to be on their way to hide the latency.
+SEAMOPS_INLINE int64_t rows_ahead(int64_t row_bytes) {
+  constexpr int64_t kBytesAhead = 8192;
+  return ceil_div(kBytesAhead, row_bytes + 64);
+}
 
 template <int kRank, class... Index>
 SEAMOPS_INLINE Row row_of(const View<kRank>& view, Index... index) {
@@ -37,80 +52,102 @@ SEAMOPS_INLINE void with_element_bytes(int bytes, Body body) {
   }
 }
 
-// How many of the row's first `count` elements of type T can be taken in whole vectors.
-template <class T>
-SEAMOPS_INLINE int64_t vector_span(const Row& row, int64_t count) {
-  return row.stride == sizeof(T) ? count & -int64_t{kLanes} : 0;
+// Calls `on_vector(i, elements)` for each whole vector of a contiguous row of T, and then
+// `on_element(i, element)` for what is left, which of a strided row is everything.
+template <class T, class OnVector, class OnElement>
+SEAMOPS_INLINE void pass_over(Row row, int64_t count, OnVector on_vector, OnElement on_element) {
+  const int64_t span = row.stride == sizeof(T) ? count & -int64_t{kLanes} : 0;
+  for (int64_t i = 0; i < span; i += kLanes) {
+    prefetch(row.next + i * sizeof(T));
+    on_vector(i, reinterpret_cast<T*>(row.data) + i);
+  }
+  for (int64_t i = span; i < count; ++i) on_element(i, element_at<T>(row.data + i * row.stride));
 }
 
-// The start of a row that is far from the last. The processor follows on from there by itself.
-SEAMOPS_INLINE void prefetch(const char* row, int64_t bytes) {
-  for (int64_t offset = 0; offset < lesser<int64_t>(bytes, 512); offset += 64)
-    __builtin_prefetch(row + offset);
-}
-
-inline void load_row(Row row, int64_t count, float* values) {
+// Calls `body(i, values)` with the elements from i on, as Floats or as one float.
+template <class Body>
+SEAMOPS_INLINE void read_row(Row row, int64_t count, Body body) {
   with_float_type(row.dtype, [&]<class T>(T) {
-    const int64_t span = vector_span<T>(row, count);
-    const T* elements = reinterpret_cast<const T*>(row.data);
-    for (int64_t i = 0; i < span; i += kLanes) store(values + i, load(elements + i));
-    for (int64_t i = span; i < count; ++i) {
-      values[i] = to_float(element_at<T>(row.data + i * row.stride));
-    }
+    pass_over<T>(
+        row, count, [&](int64_t i, T* elements) { body(i, load(elements)); },
+        [&](int64_t i, T element) { body(i, to_float(element)); });
   });
 }
 
-inline void store_row(const float* values, int64_t count, Row row) {
+// Stores `make(i, V{})` from i on, where V is Floats or float.
+template <class Make>
+SEAMOPS_INLINE void write_row(Row row, int64_t count, Make make) {
   with_activation_type(row.dtype, [&]<class T>(T) {
-    const int64_t span = vector_span<T>(row, count);
-    T* elements = reinterpret_cast<T*>(row.data);
-    for (int64_t i = 0; i < span; i += kLanes) store(elements + i, load(values + i));
-    for (int64_t i = span; i < count; ++i) {
-      element_at<T>(row.data + i * row.stride) = from_float<T>(values[i]);
-    }
+    pass_over<T>(
+        row, count, [&](int64_t i, T* elements) { store(elements, make(i, Floats{})); },
+        [&](int64_t i, T& element) { element = from_float<T>(make(i, 0.0F)); });
   });
 }
 
-// Stores values * factor in a row of 8-bit elements.
+SEAMOPS_INLINE void load_row(Row row, int64_t count, float* values) {
+  read_row(row, count, [&](int64_t i, auto loaded) { store_as(values + i, loaded); });
+}
+
+SEAMOPS_INLINE void store_row(const float* values, int64_t count, Row row) {
+  write_row(row, count, [&]<class V>(int64_t i, V) { return load_as<V>(values + i); });
+}
+
+// Stores values * factor.
+SEAMOPS_INLINE void store_row(const float* values, int64_t count, float factor, Row row) {
+  write_row(row, count, [&]<class V>(int64_t i, V) { return load_as<V>(values + i) * factor; });
+}
+
+// The same in a row of 8-bit elements.
 inline void quantise_row(const float* values, int64_t count, float factor, Row row) {
   const ByteFormat format = byte_format(row.dtype);
-  const int64_t span = vector_span<uint8_t>(row, count);
-  for (int64_t i = 0; i < span; i += kLanes) {
-    store_as(row.data + i, low_bytes(encode_byte<Words>(load(values + i) * factor, format)));
-  }
-  for (int64_t i = span; i < count; ++i) {
-    row.data[i * row.stride] = static_cast<char>(encode_byte<uint32_t>(values[i] * factor, format));
-  }
+  pass_over<uint8_t>(
+      row, count,
+      [&](int64_t i, uint8_t* codes) {
+        store_as(codes, low_bytes(encode_byte<Words>(load(values + i) * factor, format)));
+      },
+      [&](int64_t i, uint8_t& code) { code = encode_byte<uint32_t>(values[i] * factor, format); });
 }
 
 // Adds `weight` times the row to `sums`.
-inline void add_row(Row row, int64_t count, float weight, float* sums) {
-  with_activation_type(row.dtype, [&]<class T>(T) {
-    const int64_t span = vector_span<T>(row, count);
-    const T* elements = reinterpret_cast<const T*>(row.data);
-    for (int64_t i = 0; i < span; i += kLanes)
-      store(sums + i, load(sums + i) + weight * load(elements + i));
-    for (int64_t i = span; i < count; ++i)
-      sums[i] += weight * to_float(element_at<T>(row.data + i * row.stride));
+SEAMOPS_INLINE void add_row(Row row, int64_t count, float weight, float* sums) {
+  read_row(row, count, [&]<class V>(int64_t i, V values) {
+    store_as(sums + i, load_as<V>(sums + i) + weight * values);
   });
 }
 
-inline void scale_values(float* values, int64_t count, float factor) {
-  for (int64_t i = 0; i < count; ++i) values[i] *= factor;
+// A sum of products, given as Floats or as single floats.
+class Products {
+ public:
+  // Two chains, taking turns, hide the latency of the adds.
+  SEAMOPS_INLINE void add(Floats a, Floats b) {
+    const Floats sum = older_ + a * b;
+    older_ = newer_;
+    newer_ = sum;
+  }
+  SEAMOPS_INLINE void add(float a, float b) { tail_ += a * b; }
+
+  SEAMOPS_INLINE float sum() const {
+    return reduce_lanes(older_ + newer_, [](Floats x, Floats y) { return x + y; }) + tail_;
+  }
+
+ private:
+  Floats older_{};
+  Floats newer_{};
+  float tail_ = 0;
+};
+
+SEAMOPS_INLINE float dot(const float* a, const float* b, int64_t count) {
+  Products products;
+  for_each_vector(
+      count, [&]<class V>(int64_t i, V) { products.add(load_as<V>(a + i), load_as<V>(b + i)); });
+  return products.sum();
 }
 
-inline float dot(const float* a, const float* b, int64_t count) {
-  // Two chains hide the latency of the adds.
-  Floats even{};
-  Floats odd{};
-  int64_t i = 0;
-  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
-    even += load(a + i) * load(b + i);
-    odd += load(a + i + kLanes) * load(b + i + kLanes);
-  }
-  float tail = 0;
-  for (; i < count; ++i) tail += a[i] * b[i];
-  return reduce_lanes(even + odd, [](Floats x, Floats y) { return x + y; }) + tail;
+SEAMOPS_INLINE float dot(Row a, const float* b, int64_t count) {
+  Products products;
+  read_row(a, count,
+           [&]<class V>(int64_t i, V values) { products.add(values, load_as<V>(b + i)); });
+  return products.sum();
 }
 
 // Sets each element to the one at `value`.
@@ -131,11 +168,30 @@ inline void zero_row(int64_t count, Row row) {
   fill_row(kZero, count, row);
 }
 
+// A long span goes to memcpy, which knows when to pass the caches by.
+SEAMOPS_INLINE void copy_bytes(Row from, int64_t bytes, Row to) {
+  constexpr int64_t kLine = 64;
+  constexpr int64_t kLong = int64_t{64} << 10;
+  if (bytes < kLine || bytes > kLong) {
+    prefetch(from.next);
+    std::memcpy(to.data, from.data, bytes);
+    return;
+  }
+  const auto copy_line = [&](int64_t i) {
+    prefetch(from.next + i);
+    prefetch(to.next + i);
+    std::memcpy(to.data + i, from.data + i, kLine);
+  };
+  for (int64_t i = 0; i < bytes - kLine; i += kLine) copy_line(i);
+  copy_line(bytes - kLine);
+  prefetch(from.next + bytes - 1);
+}
+
 // Bit for bit, between rows of one dtype that do not overlap.
-inline void copy_row(Row from, int64_t count, Row to) {
+SEAMOPS_INLINE void copy_row(Row from, int64_t count, Row to) {
   const int element_bytes = size_of(from.dtype);
   if (from.stride == element_bytes && to.stride == element_bytes) {
-    std::memcpy(to.data, from.data, count * element_bytes);
+    copy_bytes(from, count * element_bytes, to);
     return;
   }
   with_element_bytes(element_bytes, [&](auto size) {

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from seamops._huge_pages import advised
 from seamops.engram._host_memory import mapped_zeros
 
 
@@ -38,7 +39,8 @@ class Sharding:
         shape = (len(self.rows), *width)
         if self.on_host and self.device.type != "meta":
             return mapped_zeros(shape, dtype, self.device)
-        return torch.zeros(shape, dtype=dtype, device=self.device)
+        # Random reads on a CPU are bound by address translation.
+        return advised(torch.empty(shape, dtype=dtype, device=self.device)).zero_()
 
     def settle(self) -> None:
         """Lets a GPU finish with host memory before the CPU touches it."""

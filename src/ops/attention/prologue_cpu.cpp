@@ -1,6 +1,7 @@
 // The prologue on a CPU. A thread takes a range of tokens. For each it stages the cosines and sines
 // once; each head is then widened into a buffer in L1, worked on there, and narrowed to where it
 // goes. Heads pass in fours, so that the dense rotation reads its matrix once for all four.
+// Meanwhile the same head of the next token is on its way from memory.
 #include "core/scaling.h"
 #include "cpu/parallel.h"
 #include "cpu/rows.h"
@@ -63,31 +64,41 @@ class Angles {
     }
   }
 
-  void apply(float* x) const { adjacent_ ? turn_neighbours(x) : turn_halves(x); }
+  int width() const { return 2 * pairs_; }
+
+  // Stores in x the turned values of `read(i, V{})`, where V is Floats or float.
+  template <class Read>
+  SEAMOPS_INLINE void apply(float* x, Read read) const {
+    adjacent_ ? turn_neighbours(x, read) : turn_halves(x, read);
+  }
 
  private:
-  void turn_halves(float* x) const {
-    float* y = x + pairs_;
-    for_each_vector(pairs_, [&]<class V>(int64_t i, V) {
-      const V a = load_as<V>(x + i);
-      const V b = load_as<V>(y + i);
+  template <class Read>
+  SEAMOPS_INLINE void turn_halves(float* x, Read read) const {
+    const int64_t pairs = pairs_;
+    for_each_vector(pairs, [&]<class V>(int64_t i, V) {
+      const V a = read(i, V{});
+      const V b = read(pairs + i, V{});
       const V cos = load_as<V>(cos_ + i);
       const V sin = load_as<V>(sin_ + i);
       store_as(x + i, a * cos - b * sin);
-      store_as(y + i, b * cos + a * sin);
+      store_as(x + pairs + i, b * cos + a * sin);
     });
   }
 
-  void turn_neighbours(float* x) const {
-    int i = 0;
-    for (; i + kLanes <= 2 * pairs_; i += kLanes) {
-      const Floats values = cpu::load(x + i);
+  template <class Read>
+  SEAMOPS_INLINE void turn_neighbours(float* x, Read read) const {
+    const int64_t count = width();
+    int64_t i = 0;
+    for (; i + kLanes <= count; i += kLanes) {
+      const Floats values = read(i, Floats{});
       store(x + i, values * cpu::load(cos_ + i) + exchange_lanes<1>(values) * cpu::load(sin_ + i));
     }
-    for (; i < 2 * pairs_; i += 2) {
-      const float a = x[i];
-      x[i] = a * cos_[i] + x[i + 1] * sin_[i];
-      x[i + 1] = x[i + 1] * cos_[i + 1] + a * sin_[i + 1];
+    for (; i < count; i += 2) {
+      const float a = read(i, 0.0F);
+      const float b = read(i + 1, 0.0F);
+      x[i] = a * cos_[i] + b * sin_[i];
+      x[i + 1] = b * cos_[i + 1] + a * sin_[i + 1];
     }
   }
 
@@ -99,20 +110,31 @@ class Angles {
 
 using Batch = float[kBatch][kMaxValueWidth + 16];  // the padding keeps rows in different cache sets
 
-// The norms of a batch are found first, so that their square roots overlap.
-void normalise(Batch& heads, int count, int width, const float* gamma, float eps) {
-  float factors[kBatch];
-  for (int h = 0; h < count; ++h) {
-    const float mean = dot(heads[h], heads[h], width) / static_cast<float>(width);
-    factors[h] = 1.0F / __builtin_sqrtf(mean + eps);
-  }
-  for (int h = 0; h < count; ++h) {
-    float* x = heads[h];
-    const float factor = factors[h];
-    for_each_vector(width, [&]<class V>(int64_t i, V) {
-      store_as(x + i, load_as<V>(x + i) * factor * load_as<V>(gamma + i));
-    });
-  }
+// Returns the sum of its squares.
+SEAMOPS_INLINE float load_head(Row source, int width, float* x) {
+  Products squares;
+  read_row(source, width, [&](int64_t i, auto values) {
+    store_as(x + i, values);
+    squares.add(values, values);
+  });
+  return squares.sum();
+}
+
+SEAMOPS_INLINE float norm_factor(const Plan& plan, float squares) {
+  return 1.0F / __builtin_sqrtf(squares / static_cast<float>(plan.head_width()) + plan.eps);
+}
+
+// Both in one pass, if there are `angles`.
+SEAMOPS_INLINE void norm_then_rope(float* x, int width, float factor, const float* gamma,
+                                   const Angles* angles) {
+  const auto normed = [=]<class V>(int64_t i, V) {
+    return load_as<V>(x + i) * factor * load_as<V>(gamma + i);
+  };
+  const int64_t turned = angles != nullptr ? angles->width() : 0;
+  if (angles != nullptr) angles->apply(x, normed);
+  for_each_vector(width - turned, [=]<class V>(int64_t i, V) {
+    store_as(x + turned + i, normed(turned + i, V{}));
+  });
 }
 
 // heads @ M, in strips of two vectors. Partial sums of 32 terms keep the error near a BLAS's.
@@ -143,8 +165,7 @@ void rotate(Batch& heads, int count, int width, const Weights& weights) {
   for (int h = 0; h < count; ++h) std::memcpy(heads[h], result[h], width * sizeof(float));
 }
 
-void store_head(float* x, const Part& part, Place place, int head) {
-  const Row out = row_of(part.destination, place.block, place.row, head);
+void store_head(float* x, const Part& part, Place place, int head, Row out) {
   const Row scale = row_of(part.scale, place.block, place.row, head);
   switch (part.scaling) {
     case Scaling::none: return store_row(x, part.width, out);
@@ -167,33 +188,56 @@ void store_head(float* x, const Part& part, Place place, int head) {
         const int64_t first = block * kMxBlock;
         const uint8_t exponent = mx_exponent(largest_magnitude(x + first, kMxBlock), part.format);
         element_at<uint8_t>(scale.data + block * scale.stride) = exponent;
-        quantise_row(x + first, kMxBlock, mx_reciprocal(exponent),
-                     {out.data + first * out.stride, out.stride, out.dtype});
+        quantise_row(x + first, kMxBlock, mx_reciprocal(exponent), out.from(first));
       }
   }
 }
 
-void run_part(const Plan& plan, const Weights& weights, const Angles& angles, int index, int64_t t,
-              Place place) {
+// A token's number, and its place in one part's destination.
+struct Turn {
+  int64_t t;
+  Place place;
+};
+
+void run_part(const Plan& plan, const Weights& weights, const Angles& angles, int index, Turn now,
+              Turn next) {
   const Part& part = plan.parts[index];
+  const Place place = now.place;
+  if (next.place.row < 0) next.place = place;
+  const auto source = [&](int head) {
+    return row_of(part.source, now.t, head).before(part.source.at(next.t, head));
+  };
+  const auto destination = [&](int head) {
+    return row_of(part.destination, place.block, place.row, head)
+        .before(part.destination.at(next.place.block, next.place.row, head));
+  };
   if (part.is_copy()) {
-    for (int head = 0; head < part.heads; ++head) {
-      copy_row(row_of(part.source, t, head), part.width,
-               row_of(part.destination, place.block, place.row, head));
-    }
+    for (int head = 0; head < part.heads; ++head)
+      copy_row(source(head), part.width, destination(head));
     return;
   }
+  const bool norms_first = part.gamma && !plan.norm_after_rope;
   alignas(64) Batch heads;
   for (int first = 0; first < part.heads; first += kBatch) {
     const int count = lesser(kBatch, part.heads - first);
-    const auto norm = [&] { normalise(heads, count, part.width, weights.gamma[index], plan.eps); };
-    for (int h = 0; h < count; ++h)
-      load_row(row_of(part.source, t, first + h), part.width, heads[h]);
-    if (part.gamma && !plan.norm_after_rope) norm();
-    for (int h = 0; h < count && part.gets_rope; ++h) angles.apply(heads[h]);
-    if (part.gamma && plan.norm_after_rope) norm();
+    // A batch's factors are found first, so that their square roots overlap.
+    float factors[kBatch];
+    for (int h = 0; h < count; ++h) {
+      float* const x = heads[h];
+      float squares = load_head(source(first + h), part.width, x);
+      if (part.gets_rope && !norms_first) {
+        angles.apply(x, [=]<class V>(int64_t i, V) { return load_as<V>(x + i); });
+        if (part.gamma) squares = dot(x, x, part.width);
+      }
+      factors[h] = norm_factor(plan, squares);
+    }
+    for (int h = 0; h < count && part.gamma; ++h) {
+      norm_then_rope(heads[h], part.width, factors[h], weights.gamma[index],
+                     part.gets_rope && norms_first ? &angles : nullptr);
+    }
     if (part.gets_rotation) rotate(heads, count, part.width, weights);
-    for (int h = 0; h < count; ++h) store_head(heads[h], part, place, first + h);
+    for (int h = 0; h < count; ++h)
+      store_head(heads[h], part, place, first + h, destination(first + h));
   }
 }
 
@@ -207,12 +251,17 @@ void run_cpu_kernel<kIsa>(const Plan& plan, float* workspace) {
   if (plan.total_heads() == 0) return;
   parallel_for(plan.tokens.count, token_bytes, [&](int64_t begin, int64_t end) {
     Angles angles;
+    Token next = plan.tokens.locate(begin);
     for (int64_t t = begin; t < end; ++t) {
-      const Token token = plan.tokens.locate(t);
+      const Token token = next;
+      const int64_t next_t = lesser(t + 1, end - 1);
+      next = plan.tokens.locate(next_t);
       if (plan.rope.pairs > 0) angles.load(plan, token);
       for (int index = 0; index < Plan::kParts; ++index) {
-        const Place place = plan.place_of(plan.parts[index], t, token);
-        if (place.row >= 0) run_part(plan, weights, angles, index, t, place);
+        const Part& part = plan.parts[index];
+        if (const Place place = plan.place_of(part, t, token); place.row >= 0)
+          run_part(plan, weights, angles, index, {t, place},
+                   {next_t, plan.place_of(part, next_t, next)});
       }
     }
   });

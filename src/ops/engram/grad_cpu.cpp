@@ -14,7 +14,10 @@ constexpr int64_t kChunk = PartialSums::kCpuChunk;
 class Runs {
  public:
   Runs(const GradPlan& plan, const SortedIds& sorted, const PartialSums& partial)
-      : plan_(plan), sorted_(sorted), partial_(partial) {}
+      : plan_(plan),
+        sorted_(sorted),
+        partial_(partial),
+        ahead_(rows_ahead(plan.width * size_of(plan.grad.dtype))) {}
 
   void sum_carried_terms(int64_t chunk) const {
     if (goes_on(chunk * kChunk))
@@ -33,17 +36,16 @@ class Runs {
            sorted_.ranks[i] == sorted_.ranks[i - 1];
   }
 
+  SEAMOPS_INLINE Row term(int64_t i) const {
+    const int64_t later = lesser(i + ahead_, plan_.ids.count - 1);
+    return row_of(plan_.grad[sorted_.positions[i]])
+        .before(plan_.grad[sorted_.positions[later]].data);
+  }
+
   // From term i to the end of its run or its chunk.
   void sum(int64_t i, int64_t first, int64_t count, float* sums) const {
-    constexpr int64_t kAhead = 8;
-    std::memset(sums, 0, count * sizeof(float));
-    do {
-      if (i + kAhead < plan_.ids.count)
-        prefetch(plan_.grad[sorted_.positions[i + kAhead]].at(first),
-                 count * plan_.grad.element_stride());
-      add_row(row_of(plan_.grad[sorted_.positions[i]], first), count, 1, sums);
-      ++i;
-    } while (i % kChunk != 0 && goes_on(i));
+    load_row(term(i).from(first), count, sums);
+    while (++i % kChunk != 0 && goes_on(i)) add_row(term(i).from(first), count, 1, sums);
   }
 
   void finish_run(int64_t i) const {
@@ -58,14 +60,15 @@ class Runs {
         const float* const carried = partial_.sums[0] + chunk * partial_.pitch + first;
         for (int64_t column = 0; column < count; ++column) sums[column] += carried[column];
       }
-      if (plan_.scale != 1) scale_values(sums, count, plan_.scale);
-      store_row(sums, count, row_of(plan_.grad_rows, rank, first));
+      const char* const later = plan_.grad_rows.at(lesser(rank + ahead_, plan_.ids.count - 1));
+      store_row(sums, count, plan_.scale, row_of(plan_.grad_rows, rank).before(later).from(first));
     }
   }
 
   const GradPlan& plan_;
   const SortedIds& sorted_;
   const PartialSums& partial_;
+  int64_t ahead_;
 };
 
 }  // namespace

@@ -10,40 +10,53 @@ namespace {
 using namespace cpu;
 
 void fuse_row(const Conversion& conversion, Row from, Row to, Row other, int64_t count) {
-  constexpr int64_t kTile = 1024;
+  constexpr int64_t kTile = 256;  // short, so that the three streams move together
   alignas(64) float values[kTile];
-  alignas(64) float others[kTile];
   Padding padding = conversion.padding;
   const float padding_value = load_float(padding.bytes, to.dtype);
   for (int64_t first = 0; first < count; first += kTile) {
     const int64_t size = lesser(count - first, kTile);
+    const auto tile_of = [&](Row row) {
+      return row.from(first).before(row.from(lesser(first + 4 * kTile, count - size)).data);
+    };
     if (from.data != nullptr) {
-      load_row(from.from(first), size, values);
+      load_row(tile_of(from), size, values);
     } else {
       for (int64_t i = 0; i < size; ++i) values[i] = padding_value;
     }
-    load_row(other.from(first), size, others);
-    if (conversion.multiplies) {
-      for (int64_t i = 0; i < size; ++i) values[i] *= others[i];
-    } else {
-      for (int64_t i = 0; i < size; ++i) values[i] += others[i];
-    }
-    store_row(values, size, to.from(first));
+    read_row(tile_of(other), size,
+             [&, multiplies = conversion.multiplies]<class V>(int64_t i, V others) {
+               const V own = load_as<V>(values + i);
+               store_as(values + i, multiplies ? own * others : own + others);
+             });
+    store_row(values, size, tile_of(to));
   }
 }
 
-void move_row(const Conversion& conversion, const RowAddresses& at, const Strides& strides,
-              int64_t count) {
+// `next` is the row, or the run, that comes after this one.
+void move_row(const Conversion& conversion, const RowAddresses& at, const RowAddresses& next,
+              const Strides& strides, int64_t count) {
   const DType dtype = conversion.values.dtype;
   const Row from{at.from, strides.from, dtype};
   const Row to{at.to, strides.to, dtype};
   if (at.other != nullptr) {
     fuse_row(conversion, from, to, {at.other, strides.other, dtype}, count);
   } else if (at.from != nullptr) {
-    copy_row(from, count, to);
+    copy_row(next.from != nullptr ? from.before(next.from) : from, count, to);
   } else {
     fill_row(conversion.padding.bytes, count, to);
   }
+}
+
+// A few sequences that include this row's, found in growing steps from those of an earlier row.
+Sequences near(const Level& level, Sequences among, int64_t row) {
+  int32_t first = among.first;
+  int32_t count = 1;
+  while (count < level.sequences - first && level.offsets.index_at(first + count) <= row) {
+    first += count;
+    count += lesser(count, level.sequences - count);
+  }
+  return {first, lesser(count, level.sequences - first)};
 }
 
 }  // namespace
@@ -57,15 +70,21 @@ void convert_on_cpu<kIsa>(const Conversion& conversion) {
   const bool joined = width == 1 || rows == elements * width;
 
   const auto convert = [&](int64_t row, int64_t end) {
-    while (row < end) {
-      RowAddresses at = conversion.locate(row, {0, conversion.innermost().sequences});
+    Sequences among{0, 0};
+    const auto locate = [&] {
+      if (!conversion.to_dense) among = near(conversion.innermost(), among, row);
+      return row < end ? conversion.locate(row, among) : RowAddresses{};
+    };
+    for (RowAddresses next = locate(); row < end;) {
+      RowAddresses at = next;
       const int64_t run = lesser(at.run, end - row);
       row += run;
+      next = locate();
       if (joined) {
-        move_row(conversion, at, width == 1 ? rows : elements, run * width);
+        move_row(conversion, at, next, width == 1 ? rows : elements, run * width);
       } else {
         for (int64_t i = 0; i < run; ++i, at.advance(rows))
-          move_row(conversion, at, elements, width);
+          move_row(conversion, at, at, elements, width);
       }
     }
   };

@@ -1,5 +1,5 @@
 // Combine and its backward on a CPU. A thread takes a range of tokens, and sums a tile of columns
-// at a time in a buffer that stays in L1.
+// at a time in a buffer that stays in cache. While it reads one row it asks for the next.
 #include "cpu/parallel.h"
 #include "cpu/rows.h"
 #include "ops/moe/combine.h"
@@ -9,18 +9,33 @@ namespace {
 
 using namespace cpu;
 
-constexpr int64_t kTile = 4096;
+constexpr int64_t kTile = 8192;
 
 template <class Body>
 void for_each_tile(int64_t width, Body body) {
   for (int64_t first = 0; first < width; first += kTile) body(first, lesser(width - first, kTile));
 }
 
-// Calls `body(j, row)` for each of the token's entries that is not skipped.
+struct Entry {
+  int32_t j;
+  int64_t row;  // negative past the token's last
+};
+
+Entry first_entry_from(const Table& table, int64_t t, int32_t j) {
+  for (; t < table.tokens && j < table.width; ++j) {
+    if (const int64_t row = table.rows.index_at(t, j); row >= 0) return {j, row};
+  }
+  return {j, -1};
+}
+
+// Calls `body(j, row, next_row)` for each of the token's entries that is not skipped.
 template <class Body>
 void for_each_entry(const Table& table, int64_t t, Body body) {
-  for (int32_t j = 0; j < table.width; ++j) {
-    if (const int64_t row = table.rows.index_at(t, j); row >= 0) body(j, row);
+  for (Entry entry = first_entry_from(table, t, 0); entry.row >= 0;) {
+    const Entry next = first_entry_from(table, t, entry.j + 1);
+    const int64_t next_row = next.row >= 0 ? next.row : first_entry_from(table, t + 1, 0).row;
+    body(entry.j, entry.row, next_row >= 0 ? next_row : entry.row);
+    entry = next;
   }
 }
 
@@ -31,7 +46,9 @@ int64_t token_bytes(const Table& table, int64_t width) {
 void invert(const Table& table, const Inverse& inverse) {
   const auto for_all = [&](auto body) {
     for (int64_t t = 0; t < table.tokens; ++t) {
-      for_each_entry(table, t, [&](int32_t j, int64_t row) { body(t * table.width + j, row); });
+      for_each_entry(table, t, [&](int32_t j, int64_t row, int64_t /*next*/) {
+        body(t * table.width + j, row);
+      });
     }
   };
   std::memset(inverse.counts, 0, table.row_count * sizeof(int32_t));
@@ -44,33 +61,80 @@ void invert(const Table& table, const Inverse& inverse) {
   });
 }
 
-void write_row_gradient(const CombineBackwardPlan& plan, const Inverse& inverse, int64_t row) {
-  alignas(64) float sums[kTile];
-  for_each_tile(plan.width, [&](int64_t first, int64_t count) {
-    std::memset(sums, 0, count * sizeof(float));
-    for (int32_t i = inverse.start(row); i < inverse.ends[row]; ++i) {
-      const int32_t t = inverse.entries[i] / plan.table.width;
-      const float weight = plan.scale * plan.table.score(t, inverse.entries[i] % plan.table.width);
-      add_row(row_of(plan.grad, t, first), count, weight, sums);
-    }
-    store_row(sums, count, row_of(plan.grad_rows, row, first));
-  });
-}
+// The gradients that come from one thread's tokens.
+class Backward {
+ public:
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): the tile is filled as far as used
+  Backward(const CombineBackwardPlan& plan, const Inverse& inverse)
+      : plan_(plan), inverse_(inverse) {}
 
-float score_gradient(const CombineBackwardPlan& plan, int64_t t, int64_t row) {
-  // Short tiles keep the sum's chains short too.
-  constexpr int64_t kDotTile = 512;
-  alignas(64) float grad[kDotTile];
-  alignas(64) float values[kDotTile];
-  float sum = 0;
-  for (int64_t first = 0; first < plan.width; first += kDotTile) {
-    const int64_t count = lesser(plan.width - first, kDotTile);
-    load_row(row_of(plan.grad, t, first), count, grad);
-    load_row(row_of(plan.rows, row, first), count, values);
-    sum += dot(grad, values, count);
+  // A row is written by its first entry, while that token's gradient is in cache.
+  void run(int64_t t) {
+    const Table& table = plan_.table;
+    if (plan_.grad_scores) zero_row(table.width, row_of(plan_.grad_scores, t));
+    for_each_entry(table, t, [&](int32_t j, int64_t row, int64_t next) {
+      if (plan_.grad_scores) {
+        store_float(plan_.grad_scores.at(t, j), plan_.grad_scores.dtype,
+                    score_gradient(t, row, next));
+      }
+      if (!plan_.grad_rows) return;
+      if (inverse_.counts[row] == 1) {
+        write_own_row(t, j, row, next);
+      } else if (inverse_.entries[inverse_.start(row)] == t * table.width + j) {
+        write_shared_row(row);
+      }
+    });
   }
-  return plan.scale * sum;
-}
+
+ private:
+  // A tile of the token's gradient. One that fits a tile is widened once for all its entries.
+  const float* gradient(int64_t t, int64_t first, int64_t count) {
+    if (t != staged_token_ || plan_.width > kTile) {
+      const int64_t next = lesser(t + 1, plan_.table.tokens - 1);
+      load_row(row_of(plan_.grad, t, first).before(plan_.grad.at(next, first)), count, staged_);
+    }
+    staged_token_ = t;
+    return staged_;
+  }
+
+  float score_gradient(int64_t t, int64_t row, int64_t next) {
+    constexpr int64_t kChain = 512;  // short sums keep the error near a pairwise sum's
+    float sum = 0;
+    for_each_tile(plan_.width, [&](int64_t first, int64_t count) {
+      const float* const grad = gradient(t, first, count);
+      const Row values = row_of(plan_.rows, row, first).before(plan_.rows.at(next, first));
+      for (int64_t i = 0; i < count; i += kChain)
+        sum += dot(values.from(i), grad + i, lesser(count - i, kChain));
+    });
+    return plan_.scale * sum;
+  }
+
+  void write_own_row(int64_t t, int32_t j, int64_t row, int64_t next) {
+    for_each_tile(plan_.width, [&](int64_t first, int64_t count) {
+      store_row(gradient(t, first, count), count, plan_.scale * plan_.table.score(t, j),
+                row_of(plan_.grad_rows, row, first).before(plan_.grad_rows.at(next, first)));
+    });
+  }
+
+  void write_shared_row(int64_t row) const {
+    const Table& table = plan_.table;
+    alignas(64) float sums[kTile];
+    for_each_tile(plan_.width, [&](int64_t first, int64_t count) {
+      std::memset(sums, 0, count * sizeof(float));
+      for (int32_t i = inverse_.start(row); i < inverse_.ends[row]; ++i) {
+        const int32_t t = inverse_.entries[i] / table.width;
+        const float weight = plan_.scale * table.score(t, inverse_.entries[i] % table.width);
+        add_row(row_of(plan_.grad, t, first), count, weight, sums);
+      }
+      store_row(sums, count, row_of(plan_.grad_rows, row, first));
+    });
+  }
+
+  alignas(64) float staged_[kTile];
+  int64_t staged_token_ = -1;
+  const CombineBackwardPlan& plan_;
+  const Inverse& inverse_;
+};
 
 }  // namespace
 
@@ -82,12 +146,19 @@ void combine_on_cpu<kIsa>(const CombinePlan& plan) {
     for (int64_t t = begin; t < end; ++t) {
       for_each_tile(plan.width, [&](int64_t first, int64_t count) {
         std::memset(sums, 0, count * sizeof(float));
-        for_each_entry(table, t, [&](int32_t j, int64_t row) {
-          add_row(row_of(plan.rows, row, first), count, table.score(t, j), sums);
+        for_each_entry(table, t, [&](int32_t j, int64_t row, int64_t next) {
+          add_row(row_of(plan.rows, row, first).before(plan.rows.at(next, first)), count,
+                  table.score(t, j), sums);
         });
-        if (plan.scale != 1) scale_values(sums, count, plan.scale);
-        if (plan.residual) add_row(row_of(plan.residual, t, first), count, 1, sums);
-        store_row(sums, count, row_of(plan.out, t, first));
+        const auto own_row = [&](const View<2>& view) {
+          return row_of(view, t, first).before(view.at(lesser(t + 1, end - 1), first));
+        };
+        if (plan.residual) {
+          read_row(own_row(plan.residual), count, [&]<class V>(int64_t i, V residual) {
+            store_as(sums + i, load_as<V>(sums + i) * plan.scale + residual);
+          });
+        }
+        store_row(sums, count, plan.residual ? 1 : plan.scale, own_row(plan.out));
       });
     }
   });
@@ -97,19 +168,9 @@ template <>
 void combine_backward_on_cpu<kIsa>(const CombineBackwardPlan& plan, const Inverse& inverse) {
   const Table& table = plan.table;
   if (plan.grad_rows) invert(table, inverse);
-  // A row is written by its first entry, while that token's gradient is in cache.
   parallel_for(table.tokens, 2 * token_bytes(table, plan.width), [&](int64_t begin, int64_t end) {
-    for (int64_t t = begin; t < end; ++t) {
-      if (plan.grad_scores) zero_row(table.width, row_of(plan.grad_scores, t));
-      for_each_entry(table, t, [&](int32_t j, int64_t row) {
-        if (plan.grad_scores)
-          store_float(plan.grad_scores.at(t, j), plan.grad_scores.dtype,
-                      score_gradient(plan, t, row));
-        if (plan.grad_rows && inverse.entries[inverse.start(row)] == t * table.width + j) {
-          write_row_gradient(plan, inverse, row);
-        }
-      });
-    }
+    Backward backward(plan, inverse);
+    for (int64_t t = begin; t < end; ++t) backward.run(t);
   });
   if (!plan.grad_rows || plan.width == 0) return;
   parallel_for_interleaved(table.row_count, 2 * plan.width, [&](int64_t row) {

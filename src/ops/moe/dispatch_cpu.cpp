@@ -11,39 +11,51 @@ using namespace cpu;
 
 constexpr int64_t kTile = 1024;
 
-void quantise_token(const DispatchPlan& plan, int64_t t, int64_t row) {
+void quantise_token(const DispatchPlan& plan, Row x, Row out, Row scales) {
   alignas(64) float values[kTile];
   for (int64_t start = 0; start < plan.width; start += plan.block) {
     const int64_t end = lesser(start + plan.block, plan.width);
     uint32_t amax = 0;
     for (int64_t i = start; i < end; i += kTile) {
       const int64_t count = lesser(end - i, kTile);
-      load_row(row_of(plan.x, t, i), count, values);
+      load_row(x.from(i), count, values);
       amax = greater(amax, bit_cast<uint32_t>(largest_magnitude(values, count)));
     }
     const BlockScale scale(bit_cast<float>(amax), plan);
-    scale.store(plan.scales.at(row, start / plan.block), plan.scales.dtype);
+    scale.store(scales.from(start / plan.block).data, scales.dtype);
     for (int64_t i = start; i < end; i += kTile) {
       const int64_t count = lesser(end - i, kTile);
-      if (end - start > kTile) load_row(row_of(plan.x, t, i), count, values);
-      quantise_row(values, count, scale.reciprocal, row_of(plan.out, row, i));
+      if (end - start > kTile) load_row(x.from(i), count, values);
+      quantise_row(values, count, scale.reciprocal, out.from(i));
     }
   }
 }
 
+// The row of the choice after this one, or else this one's own.
+int64_t row_after(const DispatchPlan& plan, int64_t choice) {
+  const Links& rows = plan.links[kChoices];
+  const int64_t next = choice + 1 < rows.count ? rows[choice + 1] : -1;
+  return next >= 0 ? next : rows[choice];
+}
+
 void dispatch_token(const DispatchPlan& plan, int64_t t) {
+  const Row x = row_of(plan.x, t).before(plan.x.at(lesser(t + 1, plan.tokens - 1)));
   int64_t first = -1;
   for (int64_t k = 0; k < plan.top_k; ++k) {
     const int64_t row = plan.links[kChoices].table.index_at(t, k);
     if (row < 0) continue;
+    const int64_t next = row_after(plan, t * plan.top_k + k);
+    const auto target = [&](const View<2>& view) {
+      return row_of(view, row).before(view.at(next));
+    };
     if (!plan.scales) {
-      copy_row(row_of(plan.x, t), plan.width, row_of(plan.out, row));
+      copy_row(x, plan.width, target(plan.out));
     } else if (first < 0) {
-      quantise_token(plan, t, first = row);
+      quantise_token(plan, x, target(plan.out), row_of(plan.scales, row));
+      first = row;
     } else {
-      copy_row(row_of(plan.out, first), plan.width, row_of(plan.out, row));
-      copy_row(row_of(plan.scales, first), ceil_div(plan.width, plan.block),
-               row_of(plan.scales, row));
+      copy_row(row_of(plan.out, first), plan.width, target(plan.out));
+      copy_row(row_of(plan.scales, first), ceil_div(plan.width, plan.block), target(plan.scales));
     }
   }
 }
