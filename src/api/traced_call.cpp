@@ -74,7 +74,7 @@ void TracedCall::save_tensors(bool after_call) {
   }
 
   // Indices are small, and matter most.
-  std::ranges::stable_sort(wanted, {}, cost_of);
+  std::ranges::sort(wanted, {}, cost_of);
   for (const Tensor& tensor : wanted) {
     if (!file_->reserve_data(cost_of(tensor))) return;
     const char* extent = tensor.view<1>().data - tensor.bytes_before_first();
