@@ -17,15 +17,16 @@ for shared in OFF ON; do
   cmake --install "$build" --component library --prefix "$work/installed" >/dev/null
   mv "$work/installed" "$prefix"
   export PKG_CONFIG_PATH="$prefix/lib/pkgconfig"
-  rpath="-Wl,-rpath,$prefix/lib"
+  read -ra link_flags <<<"${LDFLAGS:-} -Wl,-rpath,$prefix/lib"
 
   # shellcheck disable=SC2046
-  cc examples/prologue.c $(pkg-config --cflags --libs seamops) -lm "$rpath" -o "$work/prologue"
+  cc examples/prologue.c $(pkg-config --cflags --libs seamops) -lm "${link_flags[@]}" \
+    -o "$work/prologue"
   "$work/prologue"
   if pkg-config --exists seamops-compat; then
     # shellcheck disable=SC2046
     c++ -std=c++17 examples/decode_step/decode_step.cpp $(pkg-config --cflags --libs seamops-compat) \
-      "$rpath" -o "$work/decode_step"
+      "${link_flags[@]}" -o "$work/decode_step"
     run "$work/decode_step"
     cmake -S examples/decode_step -B "$work/cmake-$shared" -DCMAKE_PREFIX_PATH="$prefix" >/dev/null
     cmake --build "$work/cmake-$shared" >/dev/null

@@ -29,8 +29,9 @@ if(TARGET seamops::compat)
   add_subdirectory(runtime)
 
   add_library(range_listener MODULE range_listener.cpp)
-  target_link_libraries(range_listener PRIVATE seamops_options seamops::vendor)
-  set(listener_variable $<IF:$<STREQUAL:${SEAMOPS_BACKEND},CUDA>,NVTX_INJECTION64_PATH,LD_PRELOAD>)
+  set(on_cuda $<STREQUAL:${SEAMOPS_BACKEND},CUDA>)
+  target_link_libraries(range_listener PRIVATE seamops_options $<${on_cuda}:seamops::vendor>)
+  set(listener_variable $<IF:${on_cuda},NVTX_INJECTION64_PATH,LD_PRELOAD>)
   add_test(NAME each_call_is_a_range COMMAND ${CMAKE_COMMAND} -E env
            ${listener_variable}=$<TARGET_FILE:range_listener> $<TARGET_FILE:prologue_in_c>)
   set_tests_properties(each_call_is_a_range PROPERTIES

@@ -38,7 +38,7 @@ class Trace : public testing::Test {
   const std::string process = std::to_string(getpid());
   const std::filesystem::path folder = testing::TempDir() + "seamops-trace-" + process;
   Ints lengths{{3}, {1, 2, 3}};
-  Ints out{{4}};
+  Ints out = Ints({4});
   seamops_lengths_to_offsets_args args{};
 };
 
