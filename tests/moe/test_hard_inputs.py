@@ -94,6 +94,13 @@ def test_nothing_to_do_still_joins_the_graph(device, case):
     verify_all(case, device)
 
 
+def test_empty_tokens_take_no_time(device):
+    rows = torch.empty(3, 0, device=device, requires_grad=True)
+    out = seamops.moe_combine(rows, torch.empty(2**50, 0, dtype=torch.int32, device=device))
+    out.backward(torch.empty_like(out))
+    assert (out.shape, rows.grad.shape) == ((2**50, 0), (3, 0))
+
+
 def test_skipped_entries_give_finite_results_and_no_gradient(device):
     ids = torch.tensor(
         [[0, -1], [4, 4], [1, 2], [-1, -1], [3, 4], [2, 0], [-1, 1], [3, 3]], device=device

@@ -76,7 +76,7 @@ class Runs {
 template <>
 void sum_runs_on_cpu<kIsa>(const GradPlan& plan, const SortedIds& sorted,
                            const PartialSums& partial) {
-  if (plan.width == 0) return;
+  if (plan.width == 0 || plan.ids.count == 0) return;
   const Runs runs(plan, sorted, partial);
   const int64_t chunks = ceil_div(plan.ids.count, kChunk);
   parallel_for_interleaved(chunks, kChunk * plan.width,

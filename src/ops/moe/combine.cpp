@@ -23,6 +23,12 @@ Table check_table(const Tensor& token_table, const Tensor& score_table, int64_t 
           token_table.view<2>(), score_table.view<2>()};
 }
 
+// Tokens with no entries and no columns take no memory, so there may be too many to go through.
+Table unless_empty(Table table, int64_t width) {
+  if (table.width == 0 && width == 0) table.tokens = 0;
+  return table;
+}
+
 void raise_table_fault(const FaultRule* rules, const Table& table) {
   for (int64_t t = 0; t < table.tokens; ++t) {
     raise_first_fault(rules, table.width,
@@ -49,8 +55,12 @@ struct Combine {
       sums->expect_dtype({rows.dtype()}, " like rows").expect_shape({table.tokens, rows.size(1)});
     }
     expect_disjoint({&out}, {&rows, &token_table, &score_table, unless_replaced(residual, out)});
-    return {table,          rows.size(1),       static_cast<float>(args.scale),
-            rows.view<2>(), residual.view<2>(), out.view<2>()};
+    return {unless_empty(table, rows.size(1)),
+            rows.size(1),
+            static_cast<float>(args.scale),
+            rows.view<2>(),
+            residual.view<2>(),
+            out.view<2>()};
   }
 
   static void run_on_cpu(const CombinePlan& plan, void* /*workspace*/) {
@@ -105,8 +115,13 @@ struct CombineBackward {
       grad_scores.expect_shape({table.tokens, table.width}, " like score_table");
     }
     expect_disjoint({&grad_rows, &grad_scores}, {&grad, &rows, &token_table, &score_table});
-    return {table,          grad.size(1),        static_cast<float>(args.scale), grad.view<2>(),
-            rows.view<2>(), grad_rows.view<2>(), grad_scores.view<2>()};
+    return {unless_empty(table, grad.size(1)),
+            grad.size(1),
+            static_cast<float>(args.scale),
+            grad.view<2>(),
+            rows.view<2>(),
+            grad_rows.view<2>(),
+            grad_scores.view<2>()};
   }
 
   static Inverse inverse_in(void* memory, const Table& table) {
