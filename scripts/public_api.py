@@ -29,6 +29,13 @@ MODULES = ["", ".engram", ".optim", ".fbgemm", ".transformers", ".kit"]
 NOT_CONSTRUCTED = {"Fetch", "DecodeState", "Draw", "Outcome", "Result", "Results"}
 # The one kind of entry that may go, and may not come.
 REQUIRES = " requires "
+# How many values a flag takes, by argparse's `nargs`.
+VALUE_COUNTS: dict[object, list[object]] = {
+    None: [1],
+    "?": [0, 1],
+    "*": [0, 1, "many"],
+    "+": [1, "many"],
+}
 
 
 def output_of(*command: str | Path, given: str | None = None) -> str:
@@ -144,8 +151,7 @@ def command_entries(owner: str, parser: argparse.ArgumentParser) -> Iterator[str
         for flag in action.option_strings or ["an operand"]:
             if action.required and action.nargs != "*":
                 yield f"{owner}{REQUIRES}{flag}"
-            counts = {None: [1], "?": [0, 1], "*": [0, 1, "many"], "+": [1, "many"]}
-            for count in counts.get(action.nargs, [action.nargs]):  # type: ignore[arg-type]
+            for count in VALUE_COUNTS.get(action.nargs, [action.nargs]):
                 yield f"{owner} takes {flag} with values: {count}"
 
 
