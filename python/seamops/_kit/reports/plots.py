@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from seamops._kit.cases.names import printable
 from seamops._kit.reports.results import Result, Results
 
-_STYLE = {
+STYLE = {
     "text.parse_math": False,
     "axes.formatter.use_mathtext": False,
     "font.size": 9,
@@ -40,7 +40,7 @@ def plots(results: Results) -> Iterator[tuple[str, bytes]]:
         ),
     }
     for title, make in makers.items():
-        with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
             if (figure := make()) is None:
                 continue
             figure.savefig(

@@ -1,0 +1,160 @@
+"""Times shapes that no workload lists, and each kind of workload at ten times its size.
+
+    python scripts/sweep.py sweep.json
+
+It needs a GPU with 60 GB. scripts/figures.py draws the results.
+"""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from seamops._kit.attention import workloads as attention
+from seamops._kit.attention.case import Case as Prologue
+from seamops._kit.attention.case import Store
+from seamops._kit.bench import timing
+from seamops._kit.bench.workload import Target, Workload
+from seamops._kit.engram import workloads as engram
+from seamops._kit.jagged import workloads as jagged
+from seamops._kit.jagged.case import Case as Jagged
+from seamops._kit.moe import workloads as moe
+from seamops._kit.moe.case import Case as Moe
+
+GPU = torch.device("cuda")
+MOVED = 256_000_000
+FP8 = Store(torch.float8_e4m3fn, "head")
+TOKENS = [1, 3, 8, 24, 64, 150, 400, 1000, 2500, 6000, 16000, 65536]
+
+Point = tuple[str, str, float, Workload]  # the plot, the line, and the place along it
+
+
+def prologue(case: Prologue, fp8: bool = False) -> Workload:
+    """With no tokens given, it gets as many as move 256 MB."""
+    token_bytes = (3 if fp8 else 4) * (case.q_heads + 2 * case.kv_heads) * case.width
+    case = replace(case, tokens=case.tokens or MOVED // token_bytes)
+    return attention.workload(
+        "", replace(case, q=FP8, k=FP8, v=FP8) if fp8 else case, Target(), GPU
+    )
+
+
+def mixture(case: Moe) -> dict[str, Workload]:
+    case = replace(case, tokens=case.tokens or MOVED // (2 * case.width * (case.top_k + 1)))
+    return {
+        "combine": moe.combine(case, Target(), GPU),
+        "combine backward": moe.combine_backward(case, GPU),
+        "dispatch": moe.dispatch(case, GPU),
+        "dispatch fp8": moe.dispatch_fp8(case, GPU),
+    }
+
+
+def conversions(case: Jagged) -> dict[str, Workload]:
+    row_bytes = 4 * case.width * case.max_lengths[0] // (case.skew + 1)
+    case = replace(case, batch=case.batch or MOVED // row_bytes)
+    return {
+        name: jagged.workload("", case, name == "to dense", Target(), GPU)
+        for name in ("to jagged", "to dense")
+    }
+
+
+def embeddings(width: int, ids: int, zipf: bool = False) -> dict[str, Workload]:
+    rows = min(2**24, 2**32 // width)
+    return {
+        make.__name__: make(rows, width, zipf, Target(), GPU, ids)
+        for make in (engram.fetch, engram.gradient)
+    }
+
+
+def prologues(case: Prologue) -> dict[str, Workload]:
+    return {"bf16": prologue(case), "fp8": prologue(case, True)}
+
+
+def points() -> Iterator[Point]:
+    plots: dict[str, tuple[list[int], Callable[[int], dict[str, Workload]]]] = {
+        "prologue: tokens": (TOKENS, lambda n: prologues(Prologue(n))),
+        "prologue: Q heads, with 1 KV head in 7": (
+            [1, 3, 5, 7, 9, 14, 21, 33, 49, 96],
+            lambda n: prologues(Prologue(0, n, -(-n // 7))),
+        ),
+        "prologue: D": (
+            [32, 48, 64, 72, 80, 96, 112, 128, 160, 192, 256, 512],
+            lambda n: prologues(Prologue(0, 32, 8, n)),
+        ),
+        "MoE: tokens": (TOKENS, lambda n: mixture(Moe(n, 4096))),
+        "MoE: H": (
+            [128, 256, 512, 768, 1024, 1536, 2560, 3584, 5120, 8192, 16384],
+            lambda n: mixture(Moe(0, n)),
+        ),
+        "MoE: K": ([1, 2, 3, 4, 6, 10, 16, 32], lambda n: mixture(Moe(0, 4096, n))),
+        "jagged: D": (
+            [8, 16, 24, 40, 64, 96, 200, 512, 2048, 8192],
+            lambda n: conversions(Jagged(0, (256,), n)),
+        ),
+        "jagged: L, at D=64": (
+            [2, 4, 8, 20, 50, 200, 1000, 5000, 30000],
+            lambda n: conversions(Jagged(0, (n,), 64)),
+        ),
+        "jagged: skew": ([1, 2, 4, 8, 16, 32], lambda n: conversions(Jagged(0, (2048,), 128, n))),
+        "embeddings: H": (
+            [8, 16, 32, 48, 64, 96, 128, 200, 384, 1024, 4096],
+            lambda n: embeddings(n, MOVED // (4 * n + 8)),
+        ),
+        "embeddings: ids": ([n * 16 for n in TOKENS], lambda n: embeddings(256, n)),
+    }
+    for plot, (places, make) in plots.items():
+        for place in places:
+            yield from ((plot, line, place, workload) for line, workload in make(place).items())
+
+
+def scaled(factor: int) -> dict[str, Workload]:
+    """The workload of each kernel that a table lists first."""
+    rotated = Prologue(8192 * factor, rotation=True)
+    found = {f"prologue {name}": each for name, each in prologues(Prologue(8192 * factor)).items()}
+    found |= {
+        "prologue, rotated": prologue(rotated),
+        "route": moe.route(Moe(8192 * factor), 0, GPU),
+    }
+    found |= mixture(Moe(4096 * factor, 7168)) | conversions(Jagged(1024 * factor, (1024,), 256))
+    return (
+        found
+        | embeddings(256, 2**20 * factor)
+        | {"gradient, Zipf": embeddings(256, 2**20 * factor, True)["gradient"]}
+    )
+
+
+def measure(workload: Workload, copy_rate: float) -> dict[str, float]:
+    """The peak is of what the call allocates: its outputs and its workspace."""
+    first = workload.make_inputs(0)
+    floor_bytes = workload.floor_bytes(first)
+    sets = [first, *map(workload.make_inputs, range(1, min(timing.sets_for(floor_bytes), 16)))]
+    calls = list(map(workload.contenders["seamops"], sets))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    calls[0]()
+    peak = torch.cuda.max_memory_allocated() - before
+    us = timing.time_calls(calls, GPU, budget=3000)
+    return {"us": us, "share": floor_bytes / copy_rate / us, "peak_bytes": peak}
+
+
+@torch.no_grad()
+def main(path: Path) -> None:
+    rate = timing.copy_rate(GPU)
+    results: dict[str, Any] = {"device": torch.cuda.get_device_name(), "points": [], "scaling": {}}
+    try:
+        for plot, line, place, workload in points():
+            results["points"].append(
+                {"plot": plot, "line": line, "place": place, **measure(workload, rate)}
+            )
+        for factor in (1, 10):
+            for name, workload in scaled(factor).items():
+                results["scaling"].setdefault(name, []).append(measure(workload, rate))
+    finally:
+        path.write_text(json.dumps(results), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
