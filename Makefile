@@ -2,6 +2,8 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 JOBS ?= auto
+# The last also goes in as PTX, for later cards.
+WHEEL_ARCHITECTURES ?= 80-real;89-real;90-real;100
 
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -9,7 +11,7 @@ EDITABLE := $(PIP) --no-build-isolation --config-settings=build-dir=build/venv
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo test test-full lint clean install-with-tests
+.PHONY: install demo test test-full lint dist clean install-with-tests
 
 .venv/ready: pyproject.toml
 	$(PYTHON) scripts/make_venv.py .venv
@@ -37,6 +39,9 @@ test: install-with-tests
 test-full: install-with-tests
 	ctest --test-dir build/venv --output-on-failure
 	SEAMOPS_TEST_EXAMPLES=1000 $(PYTEST) --slow
+	scripts/sanitize_cpu.sh
+	scripts/fuzz.sh
+	scripts/check_arm.sh
 	scripts/sanitize_gpu.sh
 
 lint: .venv/ready
@@ -46,5 +51,11 @@ lint: .venv/ready
 	ruff check .
 	mypy
 
+dist: .venv/ready
+	$(PIP) build
+	rm -rf dist
+	CMAKE_ARGS="-DSEAMOPS_GPU=CUDA $(CMAKE_ARGS)" CUDAARCHS="$(WHEEL_ARCHITECTURES)" \
+	  $(BIN)/python -m build --no-isolation
+
 clean:
-	rm -rf .venv build
+	rm -rf .venv build dist
