@@ -92,7 +92,9 @@ void show_defaults() {
   SHOW(getCurrentCUDAStream(0));
   SHOW(getCurrentCUDAStream(100));
   SHOW(getStreamFromPool().device());
-  SHOW(getStreamFromExternal(nullptr, 0).stream() == nullptr);
+  SHOW(getStreamFromExternal(nullptr, 0).device());
+  // With no driver PyTorch 2.11 gives the handle, as compat does, and 2.16 throws.
+  if (is_available()) SHOW(getStreamFromExternal(nullptr, 0).stream() == nullptr);
   SHOW(getCurrentDeviceProperties()->name);
   SHOW(getDeviceProperties(100)->name);
   SHOW(warp_size());
