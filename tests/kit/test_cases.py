@@ -9,6 +9,7 @@ import torch
 import seamops
 from seamops import kit
 from seamops._kit import operators
+from seamops._kit.cases.draw import Draw
 from seamops._kit.cases.specs import SHIPPED
 from seamops._kit.run.memory import Memory
 from support import ROOT
@@ -145,7 +146,21 @@ def test_stored_files_open_and_give_the_same_inputs_on_any_machine():
             Memory.made(case, operators.find(case.operator), {}).storages.items()
         ):
             digest.update(storage.numpy().tobytes())
-    assert digest.hexdigest()[:16] == "4daf98d3cc01449c"
+    assert digest.hexdigest()[:16] == "d2228f28d2fcaa7d"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "codes"),
+    [
+        (torch.float8_e4m3fn, {0x00, 0x01, 0x38, 0x39, 0x7E}),
+        (torch.float8_e5m2fnuz, {0x00, 0x01, 0x40, 0x41, 0x7F}),
+    ],
+)
+def test_fp8_edges_do_not_depend_on_pytorchs_release(dtype, codes):
+    values = Draw(0, "edge").data(dtype, [1000])
+    assert codes <= set(values.view(torch.uint8).tolist())
+    # An infinity saturates in the first type, and is a NaN in the second.
+    assert values.float().isnan().sum() == (1 if dtype == torch.float8_e4m3fn else 3)
 
 
 def test_a_trace_is_merged_and_read_up_to_a_cut(read, tmp_path):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from seamops._kit.accuracy import bits
 from seamops._kit.cases.case import Values
 
 # A larger tensor of data repeats, with this prime period, so that a table of gigabytes fills fast.
@@ -87,9 +88,11 @@ class Draw:
 
     def _with_edges(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         limits = torch.finfo(dtype)
+        # Not from `limits`, whose eps for e5m2fnuz differs among PyTorch's releases.
+        eps = (bits(torch.ones(1, dtype=dtype)) + 1).view(dtype).item() - 1
         # The extremes stop where a product of two would leave fp32's range.
-        least, most = max(limits.tiny * limits.eps, 2.0**-40), min(limits.max, 2.0**30)
-        edges = torch.tensor([0, least, 1, 1 + limits.eps, most], dtype=torch.float64)
+        least, most = max(limits.tiny * eps, 2.0**-40), min(limits.max, 2.0**30)
+        edges = torch.tensor([0, least, 1, 1 + eps, most], dtype=torch.float64)
         picks = self.integers(0, 5 * len(edges), values.shape)
         values = torch.where(picks < len(edges), edges[picks % len(edges)].copysign(values), values)
         for special in (math.inf, -math.inf, math.nan) if len(values) >= 16 else ():
@@ -101,6 +104,8 @@ def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Through fp32, and with one NaN, since processors differ in both."""
     if not values.is_floating_point() or values.dtype == dtype:
         return values.to(dtype)
+    if dtype == torch.float8_e4m3fn:  # which only some of PyTorch's releases saturate
+        values = values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
     result = values.float().to(dtype)
     if dtype.itemsize == 2:
         result.view(torch.int16)[values.isnan()] = 0x7FFF
