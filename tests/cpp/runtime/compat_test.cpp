@@ -39,6 +39,20 @@ TEST_F(Compat, SharesTheRuntimesCurrentStream) {
   EXPECT_EQ(c10::Stream(Stream::current()), stream.unwrap());
 }
 
+TEST_F(Compat, HasWhatPyTorchAddedAfterItsOldestSupportedRelease) {
+  using enum c10::EventFlag;
+  const CUDAStream stream = getStreamFromPool();
+  EXPECT_FALSE(stream.is_capturing());
+  c10::Event timed(at::kCUDA, TIMING | BLOCKING);
+  c10::Event untimed(at::kCUDA, BLOCKING);
+  timed.record(stream);
+  untimed.record(stream);
+  untimed.synchronize();
+  EXPECT_TRUE(timed.flag() & TIMING);
+  EXPECT_EQ(timed.elapsedTime(timed), 0);
+  EXPECT_THROW(timed.elapsedTime(untimed), c10::ValueError);
+}
+
 TEST_F(CompatOnTwoDevices, DeviceGuards) {
   {
     OptionalCUDAGuard guard;

@@ -6,8 +6,21 @@
 namespace c10 {
 inline namespace seamops_compat {
 
-// The second has timing.
-enum class EventFlag { PYTORCH_DEFAULT, BACKEND_DEFAULT, INVALID };
+enum class EventFlag : uint8_t {
+  PYTORCH_DEFAULT = 0,
+  TIMING = seamops_runtime::Event::kTiming,
+  BLOCKING = seamops_runtime::Event::kBlockingSync,
+  INTERPROCESS = seamops_runtime::Event::kInterprocess,
+  BACKEND_DEFAULT = TIMING,  // its name in PyTorch 2.11
+  INVALID = 0xff,
+};
+
+constexpr EventFlag operator|(EventFlag first, EventFlag second) {
+  return static_cast<EventFlag>(static_cast<unsigned>(first) | static_cast<unsigned>(second));
+}
+constexpr bool operator&(EventFlag flags, EventFlag wanted) {
+  return (static_cast<unsigned>(flags) & static_cast<unsigned>(wanted)) != 0;
+}
 
 // As both of c10's events word it.
 inline float milliseconds_between(const seamops_runtime::Event& start,
@@ -21,9 +34,7 @@ inline float milliseconds_between(const seamops_runtime::Event& start,
 
 struct Event final {
   Event(DeviceType type, EventFlag flag = EventFlag::PYTORCH_DEFAULT)
-      : event_(flag == EventFlag::BACKEND_DEFAULT ? seamops_runtime::Event::kTiming : 0U),
-        type_(type),
-        flag_(flag) {}
+      : event_(static_cast<unsigned>(flag)), type_(type), flag_(flag) {}
 
   Device device() const noexcept { return {type_, device_index()}; }
   DeviceType device_type() const noexcept { return type_; }

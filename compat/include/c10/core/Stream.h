@@ -55,6 +55,9 @@ class Stream final {
   bool query() const {
     return device_.is_cpu() || with_c10_errors([&] { return to_seamops().is_done(); });
   }
+  bool is_capturing() const {
+    return !device_.is_cpu() && with_c10_errors([&] { return to_seamops().is_capturing(); });
+  }
   void synchronize() const {
     if (!device_.is_cpu()) with_c10_errors([&] { to_seamops().synchronize(); });
   }

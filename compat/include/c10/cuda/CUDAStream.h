@@ -33,6 +33,7 @@ class CUDAStream {
   StreamId id() const { return stream_.id(); }
 
   bool query() const { return stream_.query(); }
+  bool is_capturing() const { return stream_.is_capturing(); }
   void synchronize() const { stream_.synchronize(); }
   int priority() const {
     return with_c10_errors([&] { return stream_.to_seamops().priority(); });
