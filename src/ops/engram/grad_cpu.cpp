@@ -45,7 +45,7 @@ class Runs {
   // From term i to the end of its run or its chunk.
   void sum(int64_t i, int64_t first, int64_t count, float* sums) const {
     load_row(term(i).from(first), count, sums);
-    while (++i % kChunk != 0 && goes_on(i)) add_row(term(i).from(first), count, 1, sums);
+    for (++i; i % kChunk != 0 && goes_on(i); ++i) add_row(term(i).from(first), count, 1, sums);
   }
 
   void finish_run(int64_t i) const {

@@ -4,6 +4,7 @@ file(GLOB runtime_tests CONFIGURE_DEPENDS *_test.cpp)
 set_source_files_properties(kernels_test.cu PROPERTIES LANGUAGE ${SEAMOPS_BACKEND})
 add_executable(seamops_runtime_tests ${runtime_tests} kernels_test.cu)
 target_link_libraries(seamops_runtime_tests PRIVATE seamops::compat seamops_options GTest::gmock_main)
+target_compile_options(seamops_runtime_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)  # builds sooner
 add_test(NAME seamops_runtime_tests COMMAND seamops_runtime_tests)
 # Streams that share a hardware queue would wait behind a test's gate.
 set_tests_properties(seamops_runtime_tests PROPERTIES

@@ -89,7 +89,7 @@ cudaError_t enqueue(cudaStream_t handle, std::function<void()> work) {
 
 template <class T, class Value>
 cudaError_t answer(T* place, Value value) {
-  *place = value;
+  *place = std::move(value);
   return cudaSuccess;
 }
 
