@@ -93,6 +93,9 @@ def main(folder, device, index, count, *names):
         (globals().get(name) or getattr(scenarios, name))(rank)
     rank.barrier()
     dist.destroy_process_group()
+    if device == "cpu":
+        # A gloo thread that frees its last tensors while Python shuts down aborts the process.
+        os._exit(0)
 
 
 if __name__ == "__main__":
