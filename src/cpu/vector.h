@@ -140,5 +140,31 @@ SEAMOPS_INLINE auto reduce_lanes(Vector v, Combine combine) {
   }
 }
 
+SEAMOPS_INLINE Ints lane_numbers() {
+  Ints numbers{};
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+template <int kMask, class Vector, class Combine>
+SEAMOPS_INLINE void fold_in_half(Vector* vectors, Combine combine) {
+  const Ints upper = (lane_numbers() & kMask) != 0;
+  for (int i = 0; i < kMask; ++i) {
+    const Vector a = vectors[i];
+    const Vector b = vectors[kMask + i];
+    vectors[i] = combine(upper ? b : a, exchange_lanes<kMask>(upper ? a : b));
+  }
+  if constexpr (kMask > 1) fold_in_half<kMask / 2>(vectors, combine);
+}
+
+// Lane i gets reduce_lanes(make(i), combine), for one exchange each.
+template <class Make, class Combine>
+SEAMOPS_INLINE auto reduce_each(Make make, Combine combine) {
+  decltype(make(0)) vectors[kLanes];
+  for (int i = 0; i < kLanes; ++i) vectors[i] = make(i);
+  fold_in_half<kLanes / 2>(vectors, combine);
+  return vectors[0];
+}
+
 }  // namespace SEAMOPS_ISA
 }  // namespace seamops::cpu

@@ -138,6 +138,17 @@ def test_a_poisoned_head_reaches_no_other(device, case, store, poison):
     assert changed.nonzero().tolist() == [[3, 1]]
 
 
+@pytest.mark.parametrize(("width", "v_width"), [(18, 7), (510, 2047)])
+def test_a_poisoned_head_reaches_no_other_that_shares_a_vector_with_it(device, width, v_width):
+    case = Case(3, 37, 17, width, v_width, q=PER_HEAD, k=PER_HEAD, v=PER_HEAD)
+    args = case.arguments(device)
+    for part in reference.split(args):
+        part[1, 1::3, 0] = NAN
+    verify(args)
+    _, scales = seamops.qkv_norm_rope_cache(**args)
+    assert scales.isnan().nonzero().tolist() == [[1, head] for head in range(1, 37, 3)]
+
+
 @pytest.mark.parametrize("width", [16, 18])
 @pytest.mark.parametrize(
     ("dtype", "values", "codes"),

@@ -1,8 +1,8 @@
 // The prologue on a CPU. A thread takes a range of tokens. For each it stages the cosines and sines
-// once; each head is then widened into a buffer in L1, worked on there, and narrowed to where it
-// goes. Heads pass in fours, so that the dense rotation reads its matrix once for all four.
-// Meanwhile the same head of the next token is on its way from memory.
+// once; each batch of heads is then widened into a buffer in L1, worked on there, and narrowed to
+// where it goes. Meanwhile the same heads of the next token are on their way from memory.
 #include "core/scaling.h"
+#include "cpu/batch.h"
 #include "cpu/parallel.h"
 #include "cpu/rows.h"
 #include "ops/attention/prologue.h"
@@ -12,7 +12,7 @@ namespace {
 
 using namespace cpu;
 
-constexpr int kBatch = 4;
+constexpr int64_t kStagedValues = kMaxValueWidth;
 
 // What all threads read.
 struct Weights {
@@ -108,24 +108,33 @@ class Angles {
   bool adjacent_ = false;
 };
 
-using Batch = float[kBatch][kMaxValueWidth + 16];  // the padding keeps rows in different cache sets
+// Consecutive heads of one token.
+struct Heads {
+  Row first;
+  int64_t step;  // in bytes
 
-// Returns the sum of its squares.
-SEAMOPS_INLINE float load_head(Row source, int width, float* x) {
-  Products squares;
-  read_row(source, width, [&](int64_t i, auto values) {
-    store_as(x + i, values);
-    squares.add(values, values);
-  });
-  return squares.sum();
+  Row operator[](int64_t head) const {
+    return {first.data + head * step, first.stride, first.dtype, first.next + head * step};
+  }
+  Heads from(int64_t head) const { return {(*this)[head], step}; }
+};
+
+// Calls `body(values, count, row)` for each head, or once for all if they lie end to end.
+template <class Body>
+SEAMOPS_INLINE void for_each_span(const Batch& batch, Heads heads, Body body) {
+  const int64_t together = heads.step == batch.width * heads.first.stride ? batch.rows : 1;
+  for (int64_t h = 0; h < batch.rows; h += together)
+    body(batch[h], together * batch.width, heads[h]);
 }
 
-SEAMOPS_INLINE float norm_factor(const Plan& plan, float squares) {
-  return 1.0F / __builtin_sqrtf(squares / static_cast<float>(plan.head_width()) + plan.eps);
+SEAMOPS_INLINE Floats norm_factors(const Plan& plan, const Batch& batch) {
+  Floats roots = batch.sums_of_squares() / static_cast<float>(batch.width) + plan.eps;
+  for (int lane = 0; lane < kLanes; ++lane) roots[lane] = __builtin_sqrtf(roots[lane]);
+  return 1 / roots;
 }
 
 // Both in one pass, if there are `angles`.
-SEAMOPS_INLINE void norm_then_rope(float* x, int width, float factor, const float* gamma,
+SEAMOPS_INLINE void norm_then_rope(float* x, int64_t width, float factor, const float* gamma,
                                    const Angles* angles) {
   const auto normed = [=]<class V>(int64_t i, V) {
     return load_as<V>(x + i) * factor * load_as<V>(gamma + i);
@@ -137,60 +146,109 @@ SEAMOPS_INLINE void norm_then_rope(float* x, int width, float factor, const floa
   });
 }
 
-// heads @ M, in strips of two vectors. Partial sums of 32 terms keep the error near a BLAS's.
-void rotate(Batch& heads, int count, int width, const Weights& weights) {
-  constexpr int kTerms = 32;
-  alignas(64) float result[kBatch][kMaxHeadWidth];
-  for (int h = 0; h < kBatch; ++h) {
-    std::memset(result[h], 0, weights.rotation_pitch * sizeof(float));
-    if (h >= count) std::memset(heads[h], 0, width * sizeof(float));
-  }
-  for (int first = 0; first < width; first += kTerms) {
-    for (int column = 0; column < width; column += 2 * kLanes) {
-      Floats sums[kBatch][2] = {};
-      for (int row = first; row < lesser(first + kTerms, width); ++row) {
-        const float* strip = weights.rotation + row * weights.rotation_pitch + column;
-        for (int h = 0; h < kBatch; ++h) {
-          sums[h][0] += heads[h][row] * load(strip);
-          sums[h][1] += heads[h][row] * load(strip + kLanes);
+// batch @ M, four heads by two vectors at a time. Partial sums of 32 terms keep the error near a
+// BLAS's.
+void rotate(const Batch& batch, const Weights& weights) {
+  constexpr int kHeads = 4;
+  constexpr int64_t kTerms = 32;
+  const int64_t width = batch.width;
+  for (int64_t head = 0; head < batch.rows; head += kHeads) {
+    alignas(64) float result[kHeads][kMaxHeadWidth];
+    const float* x[kHeads];
+    for (int h = 0; h < kHeads; ++h) {
+      std::memset(result[h], 0, weights.rotation_pitch * sizeof(float));
+      x[h] = batch[lesser(head + h, batch.rows - 1)];
+    }
+    for (int64_t first = 0; first < width; first += kTerms) {
+      for (int64_t column = 0; column < width; column += int64_t{2} * kLanes) {
+        Floats sums[kHeads][2] = {};
+        for (int64_t row = first; row < lesser(first + kTerms, width); ++row) {
+          const float* strip = weights.rotation + row * weights.rotation_pitch + column;
+          for (int h = 0; h < kHeads; ++h) {
+            sums[h][0] += x[h][row] * load(strip);
+            sums[h][1] += x[h][row] * load(strip + kLanes);
+          }
+        }
+        for (int h = 0; h < kHeads; ++h) {
+          float* total = result[h] + column;
+          store(total, load(total) + sums[h][0]);
+          store(total + kLanes, load(total + kLanes) + sums[h][1]);
         }
       }
-      for (int h = 0; h < kBatch; ++h) {
-        float* total = result[h] + column;
-        store(total, load(total) + sums[h][0]);
-        store(total + kLanes, load(total + kLanes) + sums[h][1]);
-      }
     }
+    for (int h = 0; h < kHeads && head + h < batch.rows; ++h)
+      std::memcpy(batch[head + h], result[h], width * sizeof(float));
   }
-  for (int h = 0; h < count; ++h) std::memcpy(heads[h], result[h], width * sizeof(float));
 }
 
-void store_head(float* x, const Part& part, Place place, int head, Row out) {
-  const Row scale = row_of(part.scale, place.block, place.row, head);
-  switch (part.scaling) {
-    case Scaling::none: return store_row(x, part.width, out);
-    case Scaling::fixed: return quantise_row(x, part.width, 1 / element_at<float>(scale.data), out);
-    case Scaling::fixed_per_channel: {
-      alignas(64) float scales[kMaxValueWidth];
-      load_row(scale, part.width, scales);
-      for_each_vector(part.width, [&]<class V>(int64_t i, V) {
-        store_as(x + i, load_as<V>(x + i) / load_as<V>(scales + i));
-      });
-      return quantise_row(x, part.width, 1, out);
-    }
-    case Scaling::per_head: {
-      const float found = amax_scale(largest_magnitude(x, part.width), part.format);
-      element_at<float>(scale.data) = found;
-      return quantise_row(x, part.width, 1 / found, out);
-    }
-    case Scaling::mx:
-      for (int64_t block = 0; block < part.width / kMxBlock; ++block) {
-        const int64_t first = block * kMxBlock;
-        const uint8_t exponent = mx_exponent(largest_magnitude(x + first, kMxBlock), part.format);
-        element_at<uint8_t>(scale.data + block * scale.stride) = exponent;
-        quantise_row(x + first, kMxBlock, mx_reciprocal(exponent), out.from(first));
-      }
+void quantise_per_channel(const Batch& batch, Heads scales, Heads out) {
+  alignas(64) float divisors[kMaxValueWidth];
+  for (int64_t h = 0; h < batch.rows; ++h) {
+    float* const x = batch[h];
+    load_row(scales[h], batch.width, divisors);
+    for_each_vector(batch.width, [&]<class V>(int64_t i, V) {
+      store_as(x + i, load_as<V>(x + i) / load_as<V>(divisors + i));
+    });
+    quantise_row(x, batch.width, 1, out[h]);
   }
+}
+
+void quantise_per_head(const Batch& batch, const ByteFormat& format, Heads scales, Heads out) {
+  Floats found = batch.largest_magnitudes();
+  for (int lane = 0; lane < kLanes; ++lane) found[lane] = amax_scale(found[lane], format);
+  const Floats factors = 1 / found;
+  for (int64_t h = 0; h < batch.rows; ++h) {
+    element_at<float>(scales[h].data) = found[h];
+    quantise_row(batch[h], batch.width, factors[h], out[h]);
+  }
+}
+
+void quantise_mx(const Batch& batch, const ByteFormat& format, Heads scales, Heads out) {
+  const int64_t per_head = batch.width / kMxBlock;
+  const int64_t count = batch.rows * per_head;
+  uint8_t exponents[kStagedValues / kMxBlock];
+  for (int64_t first = 0; first < count; first += kLanes) {
+    const Batch blocks{batch.values + first * kMxBlock, lesser<int64_t>(count - first, kLanes),
+                       kMxBlock};
+    const Floats largest = blocks.largest_magnitudes();
+    for (int64_t i = 0; i < blocks.rows; ++i)
+      exponents[first + i] = mx_exponent(largest[i], format);
+  }
+  for (int64_t h = 0; h < batch.rows; ++h) {
+    for (int64_t block = 0; block < per_head; ++block) {
+      const uint8_t exponent = exponents[h * per_head + block];
+      const int64_t first = block * kMxBlock;
+      element_at<uint8_t>(scales[h].from(block).data) = exponent;
+      quantise_row(batch[h] + first, kMxBlock, mx_reciprocal(exponent), out[h].from(first));
+    }
+  }
+}
+
+void store_heads(const Batch& batch, const Part& part, Heads scales, Heads out) {
+  switch (part.scaling) {
+    case Scaling::none:
+      return for_each_span(batch, out, [](float* x, int64_t n, Row row) { store_row(x, n, row); });
+    case Scaling::fixed:
+      for (int64_t h = 0; h < batch.rows; ++h)
+        quantise_row(batch[h], batch.width, 1 / element_at<float>(scales[h].data), out[h]);
+      return;
+    case Scaling::fixed_per_channel: return quantise_per_channel(batch, scales, out);
+    case Scaling::per_head: return quantise_per_head(batch, part.format, scales, out);
+    case Scaling::mx: return quantise_mx(batch, part.format, scales, out);
+  }
+}
+
+void norm_and_rope(const Plan& plan, const Part& part, const float* gamma, const Angles& angles,
+                   const Batch& batch) {
+  const bool ropes_last = part.gets_rope && part.gamma && !plan.norm_after_rope;
+  for (int64_t h = 0; h < batch.rows && part.gets_rope && !ropes_last; ++h) {
+    float* const x = batch[h];
+    angles.apply(x, [=]<class V>(int64_t i, V) { return load_as<V>(x + i); });
+  }
+  if (!part.gamma) return;
+  const Floats factors = norm_factors(plan, batch);
+  for (int64_t h = 0; h < batch.rows; ++h)
+    norm_then_rope(batch[h], batch.width, factors[h], gamma, ropes_last ? &angles : nullptr);
 }
 
 // A token's number, and its place in one part's destination.
@@ -202,42 +260,29 @@ struct Turn {
 void run_part(const Plan& plan, const Weights& weights, const Angles& angles, int index, Turn now,
               Turn next) {
   const Part& part = plan.parts[index];
-  const Place place = now.place;
-  if (next.place.row < 0) next.place = place;
-  const auto source = [&](int head) {
-    return row_of(part.source, now.t, head).before(part.source.at(next.t, head));
+  if (next.place.row < 0) next.place = now.place;
+  const auto placed = [&](const View<4>& view) {
+    const Row row = row_of(view, now.place.block, now.place.row);
+    return Heads{row.before(view.at(next.place.block, next.place.row)), view.stride[2]};
   };
-  const auto destination = [&](int head) {
-    return row_of(part.destination, place.block, place.row, head)
-        .before(part.destination.at(next.place.block, next.place.row, head));
-  };
+  const Heads source{row_of(part.source, now.t).before(part.source.at(next.t)),
+                     part.source.stride[1]};
+  const Heads destination = placed(part.destination);
   if (part.is_copy()) {
-    for (int head = 0; head < part.heads; ++head)
-      copy_row(source(head), part.width, destination(head));
+    for (int h = 0; h < part.heads; ++h) copy_row(source[h], part.width, destination[h]);
     return;
   }
-  const bool norms_first = part.gamma && !plan.norm_after_rope;
-  alignas(64) Batch heads;
-  for (int first = 0; first < part.heads; first += kBatch) {
-    const int count = lesser(kBatch, part.heads - first);
-    // A batch's factors are found first, so that their square roots overlap.
-    float factors[kBatch];
-    for (int h = 0; h < count; ++h) {
-      float* const x = heads[h];
-      float squares = load_head(source(first + h), part.width, x);
-      if (part.gets_rope && !norms_first) {
-        angles.apply(x, [=]<class V>(int64_t i, V) { return load_as<V>(x + i); });
-        if (part.gamma) squares = dot(x, x, part.width);
-      }
-      factors[h] = norm_factor(plan, squares);
-    }
-    for (int h = 0; h < count && part.gamma; ++h) {
-      norm_then_rope(heads[h], part.width, factors[h], weights.gamma[index],
-                     part.gets_rope && norms_first ? &angles : nullptr);
-    }
-    if (part.gets_rotation) rotate(heads, count, part.width, weights);
-    for (int h = 0; h < count; ++h)
-      store_head(heads[h], part, place, first + h, destination(first + h));
+  const Heads scales = placed(part.scale);
+  alignas(64) float values[kStagedValues + kLanes];
+  const int64_t most = lesser<int64_t>(kLanes, kStagedValues / greater(part.width, 1));
+  for (int64_t first = 0; first < part.heads; first += most) {
+    const Batch batch{values, lesser(most, part.heads - first), part.width};
+    for_each_span(batch, source.from(first),
+                  [](float* x, int64_t n, Row row) { load_row(row, n, x); });
+    if (part.gamma || part.gets_rope)
+      norm_and_rope(plan, part, weights.gamma[index], angles, batch);
+    if (part.gets_rotation) rotate(batch, weights);
+    store_heads(batch, part, scales.from(first), destination.from(first));
   }
 }
 
