@@ -21,7 +21,8 @@ try() (
   PATH="$work/venv/bin:${1%:}"
   echo "-- $2, $(command -v nvcc || echo without nvcc)"
   pip uninstall --yes seamops 2>/dev/null
-  pip install "seamops[transformers] @ $2"
+  pip install "$2"
+  pip install "seamops[transformers]"
   seamops info | tee info
   grep -q "^GPU: $3" info
   python demo.py --tokens 8 >demo.log
