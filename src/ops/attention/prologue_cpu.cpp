@@ -279,8 +279,7 @@ void run_part(const Plan& plan, const Weights& weights, const Angles& angles, in
     const Batch batch{values, lesser(most, part.heads - first), part.width};
     for_each_span(batch, source.from(first),
                   [](float* x, int64_t n, Row row) { load_row(row, n, x); });
-    if (part.gamma || part.gets_rope)
-      norm_and_rope(plan, part, weights.gamma[index], angles, batch);
+    norm_and_rope(plan, part, weights.gamma[index], angles, batch);
     if (part.gets_rotation) rotate(batch, weights);
     store_heads(batch, part, scales.from(first), destination.from(first));
   }
