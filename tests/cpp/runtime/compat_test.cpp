@@ -51,6 +51,7 @@ TEST_F(Compat, HasWhatPyTorchAddedAfterItsOldestSupportedRelease) {
   EXPECT_TRUE(timed.flag() & TIMING);
   EXPECT_EQ(timed.elapsedTime(timed), 0);
   EXPECT_THROW(timed.elapsedTime(untimed), c10::ValueError);
+  EXPECT_THROW(c10::Event(at::kCUDA, TIMING | INTERPROCESS).record(stream), c10::Error);
 }
 
 TEST_F(CompatOnTwoDevices, DeviceGuards) {

@@ -181,6 +181,7 @@ void show_events() {
   SHOW(c10::str(after.query(), after.device(), before.elapsedTime(after) >= 0));
   SHOW(before.elapsedTime(c10::Event(at::kCUDA)));
   RUN(before.record(c10::Stream(c10::Stream::DEFAULT, at::kCPU)));
+  RUN(c10::Event(at::kCUDA, static_cast<c10::EventFlag>(0xff)).record(writer));
 
   cudaIpcEventHandle_t handle{};
   CUDAEvent shared(cudaEventDisableTiming | cudaEventInterprocess);

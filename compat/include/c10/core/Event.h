@@ -46,6 +46,8 @@ struct Event final {
   void record(const Stream& stream) {
     TORCH_CHECK(stream.device_type() == type_, "The event is for ", type_, ", but the stream for ",
                 stream.device_type());
+    TORCH_CHECK(!(flag_ & EventFlag::TIMING && flag_ & EventFlag::INTERPROCESS),
+                "An event that other processes share cannot be timed");
     with_c10_errors([&] { event_.record(stream.to_seamops()); });
   }
   void recordOnce(const Stream& stream) {
