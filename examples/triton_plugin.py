@@ -21,7 +21,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def _gather_rows(
     dense: tl.tensor, offsets: tl.tensor, out: tl.tensor,
     batch: int, max_length: int, row_count: int, width: int,
-    dense_strides: tuple[int, int, int], offset_stride: int, out_strides: tuple[int, int],
+    dense_strides: tl.tuple, offset_stride: int, out_strides: tl.tuple,
     search_steps: tl.constexpr, tile_rows: tl.constexpr, tile_columns: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes a tile of the output, and each row searches the offsets for its sequence."""
