@@ -15,6 +15,7 @@ _MOST_SETS = 48
 _LEAST_LAUNCHES = 16
 _GPU_BUDGET = 30_000
 _CPU_BUDGET = 300_000
+_WIPED_BYTES_A_SECOND = 200e9  # half of an H200's rate
 
 
 def sets_for(floor_bytes: int) -> int:
@@ -94,7 +95,15 @@ def _time_gpu(calls: Sequence[Call], in_graph: bool, budget: float) -> float:
     return statistics.median(_time_events(batch, repeats)) / (rounds * len(calls))
 
 
+def _release_cached_memory() -> None:
+    """A capture would release it anyway, and then the driver wipes it beside the timed calls."""
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep((reserved - torch.cuda.memory_reserved()) / _WIPED_BYTES_A_SECOND)
+
+
 def _capture(call: Call) -> Call:
+    _release_cached_memory()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         call()
