@@ -56,25 +56,25 @@ SEAMOPS_DEVICE uint32_t encode_four(const float* v, [[maybe_unused]] const ByteF
   return word;
 }
 
-template <DType kDType>
-SEAMOPS_DEVICE Packed<uint8_t> quantise(const Floats<>& values, const ByteFormat& format) {
-  return {
-      {encode_four<kDType>(values.value, format), encode_four<kDType>(values.value + 4, format)}};
+template <DType kDType, int kCount>
+SEAMOPS_DEVICE Packed<uint8_t, kCount> quantise(const Floats<kCount>& values,
+                                                const ByteFormat& format) {
+  Packed<uint8_t, kCount> packed;
+#pragma unroll
+  for (int i = 0; i < kCount / 4; ++i)
+    packed.word[i] = encode_four<kDType>(values.value + 4 * i, format);
+  return packed;
 }
 
 // To either e4m3 type. More than one element needs quantises_chunks().
 template <int kCount>
 SEAMOPS_DEVICE Packed<uint8_t, kCount> quantise_e4m3(const Floats<kCount>& values,
                                                      const ByteFormat& format) {
-  Packed<uint8_t, kCount> packed;
   if constexpr (kCount == 1) {
-    packed.word[0] = encode_fp8<uint32_t>(values[0], format);
+    return {{static_cast<uint8_t>(encode_fp8<uint32_t>(values[0], format))}};
   } else {
-#pragma unroll
-    for (int i = 0; i < kCount / 4; ++i)
-      packed.word[i] = encode_four<DType::e4m3fn>(values.value + 4 * i, format);
+    return quantise<DType::e4m3fn>(values, format);
   }
-  return packed;
 }
 
 template <int kCount>
@@ -102,9 +102,9 @@ SEAMOPS_DEVICE Floats<kCount> decode(const Packed<uint8_t, kCount>& codes,
 }
 
 // With one branch on the type for all the chunks.
-template <int kChunks>
-SEAMOPS_DEVICE void quantise(const Floats<> (&values)[kChunks], DType dtype,
-                             const ByteFormat& format, Packed<uint8_t> (&packed)[kChunks]) {
+template <int kChunks, int kCount>
+SEAMOPS_DEVICE void quantise(const Floats<kCount> (&values)[kChunks], DType dtype,
+                             const ByteFormat& format, Packed<uint8_t, kCount> (&packed)[kChunks]) {
   const auto each_chunk = [&]<DType kDType>() {
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) packed[c] = quantise<kDType>(values[c], format);

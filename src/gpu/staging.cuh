@@ -2,22 +2,29 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "gpu/lanes.cuh"
 
 namespace seamops::gpu {
 
-// Both addresses are aligned to 16 bytes.
+// Eight bytes or a multiple of 16, at addresses aligned to the same.
 template <int kBytes>
 SEAMOPS_DEVICE void start_copy(char* shared, const char* global) {
+  using Piece = std::conditional_t<kBytes == 8, uint2, uint4>;
 #pragma unroll
-  for (int offset = 0; offset < kBytes; offset += 16) {
+  for (int offset = 0; offset < kBytes; offset += sizeof(Piece)) {
 #if SEAMOPS_SM >= 80
     const auto target = static_cast<uint32_t>(__cvta_generic_to_shared(shared + offset));
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(global + offset)
-                 : "memory");
+    if constexpr (kBytes == 8) {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(target), "l"(global)
+                   : "memory");
+    } else {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(global + offset)
+                   : "memory");
+    }
 #else
-    *reinterpret_cast<uint4*>(shared + offset) = *reinterpret_cast<const uint4*>(global + offset);
+    *reinterpret_cast<Piece*>(shared + offset) = *reinterpret_cast<const Piece*>(global + offset);
 #endif
   }
 }

@@ -108,6 +108,16 @@ def test_options_that_cross(device, case):
     verify(case.arguments(device))
 
 
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_fp16_heads_that_leave_their_range_before_the_rotation(device, width):
+    args = Case(9, 20, 2, width, dtype=torch.float16, rotation=True).arguments(device)
+    for part in reference.split(args):
+        part[:, ::3] = 60_000
+    args |= {"q_gamma": None, "k_gamma": None, "rotation": args["rotation"] / 64}
+    verify(args)
+    assert seamops.qkv_norm_rope_cache(**args)[0].isfinite().all()
+
+
 @each_kernel
 @pytest.mark.parametrize("store", [PER_HEAD, Store(E4M3, "mx"), Store(torch.int8, "head")])
 def test_graph_padding(device, case, store):

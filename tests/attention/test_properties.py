@@ -31,9 +31,9 @@ def stores(draw, width):
 def cases(draw, tuned, paged):
     """`tuned` keeps to the sizes and types that the GPU's lane-group kernels take."""
     if tuned:
-        width = draw(sampled([64, 128, 256, 64, 128, 256, 16, 80, 96, 192, 512]))
-        v_width = draw(sampled([width, width, width, 32, 128]))
-        rotary_width = draw(sampled([width, 0, min(width, 64), 16]))
+        width = draw(sampled([64, 128, 256] * 3 + [16, 48, 72, 80, 96, 104, 160, 192, 512]))
+        v_width = draw(sampled([width, width, width, width, 32, 40, 128]))
+        rotary_width = draw(sampled([width, 0, min(width, 64), 16, 8]))
     else:
         width = 2 * draw(st.integers(1, 40) | sampled([32, 64, 255, 256]))
         v_width = draw(st.just(width) | st.integers(1, 70) | st.just(1024))

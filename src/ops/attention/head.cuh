@@ -1,8 +1,10 @@
 // One lane's share of a head's norm and RoPE. A lane holds two chunks, chosen so that both members
-// of each rotary pair are in its own registers: only the norm needs the other lanes.
+// of each rotary pair are in its own registers: only the norm needs the other lanes. A chunk has
+// kCount elements: eight, or four where the widths leave no choice.
 #pragma once
 
 #include "gpu/chunk.cuh"
+#include "gpu/lane_group.cuh"
 #include "gpu/staging.cuh"
 #include "ops/attention/tiling.cuh"
 
@@ -11,10 +13,9 @@ namespace seamops::attention {
 using gpu::Floats;
 using gpu::kChunk;
 
-inline constexpr int kLaneWidth = 2 * kChunk;
-
 // Lane i takes chunk i of each half of the rotary span. Lanes past that span split what passes
 // through in the same way, and lanes past the head's width idle.
+template <int kCount = kChunk>
 struct Columns {
   int first[2];
   bool turns;
@@ -22,7 +23,7 @@ struct Columns {
 
   SEAMOPS_DEVICE Columns(const Plan& plan, const Part& part, int lane) {
     const int pairs = part.gets_rope ? plan.rope.pairs : 0;
-    const int offset = lane * kChunk;
+    const int offset = lane * kCount;
     turns = offset < pairs;
     active = offset < part.width / 2;
     first[0] = turns ? offset : active ? offset + pairs : 0;
@@ -31,7 +32,7 @@ struct Columns {
 };
 
 // A lane's places in shared memory for the heads of its run.
-template <class T>
+template <class T, int kCount = kChunk>
 struct Stage {
   char* chunk[2];
   int head_pitch;
@@ -40,7 +41,7 @@ struct Stage {
 
   // Asks for the whole run at once.
   SEAMOPS_DEVICE void start_loading(const Part& part, const Run& run,
-                                    const Columns& columns) const {
+                                    const Columns<kCount>& columns) const {
     const char* source = part.source.at(run.token, run.first_head);
     const int64_t step = run.head_step * part.source.stride[1];
     const int heads = columns.active ? part.heads : 0;
@@ -48,55 +49,60 @@ struct Stage {
     for (int i = 0; run.head(i) < heads; ++i, source += step) {
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
-        gpu::start_copy<sizeof(gpu::Packed<T>)>(at(i, c), source + columns.first[c] * sizeof(T));
+        gpu::start_copy<sizeof(gpu::Packed<T, kCount>)>(at(i, c),
+                                                        source + columns.first[c] * sizeof(T));
       }
     }
   }
 
-  SEAMOPS_DEVICE void read(int i, Floats<> (&x)[2]) const {
+  SEAMOPS_DEVICE void read(int i, Floats<kCount> (&x)[2]) const {
 #pragma unroll
-    for (int c = 0; c < 2; ++c) x[c] = gpu::unpack(gpu::load<T>(at(i, c)));
+    for (int c = 0; c < 2; ++c) x[c] = gpu::unpack(gpu::load<T, kCount>(at(i, c)));
   }
 };
 
 // A lane's part of gamma, asked for but not looked at.
+template <int kCount>
 class Gamma {
  public:
-  SEAMOPS_DEVICE Gamma(const Part& part, const Columns& columns) {
+  SEAMOPS_DEVICE Gamma(const Part& part, const Columns<kCount>& columns) {
     if (!part.gamma) return;
 #pragma unroll
     for (int c = 0; c < 2; ++c) fetched_[c] = {part.gamma.data, columns.first[c], part.gamma.dtype};
   }
 
-  SEAMOPS_DEVICE void multiply(const Plan& plan, const Part& part, Floats<> (&x)[2]) const {
+  SEAMOPS_DEVICE void multiply(const Plan& plan, const Part& part, Floats<kCount> (&x)[2]) const {
     with_activation_type(part.gamma.dtype, [&]<class T>(T) {
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
-        const Floats<> gamma = fetched_[c].values<T>();
+        const Floats<kCount> gamma = fetched_[c].template values<T>();
 #pragma unroll
-        for (int i = 0; i < kChunk; ++i) x[c][i] *= gamma[i] + plan.gamma_offset;
+        for (int i = 0; i < kCount; ++i) x[c][i] *= gamma[i] + plan.gamma_offset;
       }
     });
   }
 
  private:
-  gpu::FetchedFloats<kChunk> fetched_[2];
+  gpu::FetchedFloats<kCount> fetched_[2];
 };
 
-// A lane's eight cosines and sines, in two fours: with GPT-J pairing each chunk has four pairs.
+// A lane's cosines and sines, in two halves: with GPT-J pairing each chunk has half of the pairs.
+template <int kCount>
 struct Angles {
-  Floats<4> cos[2] = {};
-  Floats<4> sin[2] = {};
+  static constexpr int kHalf = kCount / 2;
 
-  SEAMOPS_DEVICE Angles(const Plan& plan, const Columns& columns, const Token& token) {
+  Floats<kHalf> cos[2] = {};
+  Floats<kHalf> sin[2] = {};
+
+  SEAMOPS_DEVICE Angles(const Plan& plan, const Columns<kCount>& columns, const Token& token) {
     if (!columns.turns) return;
     const Rope& rope = plan.rope;
     const int first[2] = {rope.adjacent ? columns.first[0] / 2 : columns.first[0],
-                          rope.adjacent ? columns.first[1] / 2 : columns.first[0] + 4};
+                          rope.adjacent ? columns.first[1] / 2 : columns.first[0] + kHalf};
     with_activation_type(rope.table.dtype, [&]<class T>(T) {
       const auto load = [&](int axis, int column) {
         return gpu::unpack(
-            gpu::load<T, 4>(rope.table.at(token.position[axis]) + column * sizeof(T)));
+            gpu::load<T, kHalf>(rope.table.at(token.position[axis]) + column * sizeof(T)));
       };
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
@@ -107,13 +113,14 @@ struct Angles {
       // Whole vectors from each of M-RoPE's rows cost less than single elements from the right one.
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
-        const unsigned axes = rope.axes[static_cast<unsigned>(first[c]) / 4];
+        const auto pair = static_cast<unsigned>(first[c]);
+        const unsigned axes = rope.axes[pair / 4] >> (kHalf < 4 ? pair % 4 * 2 : 0);
 #pragma unroll
         for (int axis = 1; axis < 3; ++axis) {
-          const Floats<4> axis_cos = load(axis, first[c]);
-          const Floats<4> axis_sin = load(axis, rope.pairs + first[c]);
+          const Floats<kHalf> axis_cos = load(axis, first[c]);
+          const Floats<kHalf> axis_sin = load(axis, rope.pairs + first[c]);
 #pragma unroll
-          for (int i = 0; i < 4; ++i) {
+          for (int i = 0; i < kHalf; ++i) {
             const bool chosen = (axes & axis << 2 * i) != 0;
             cos[c][i] = chosen ? axis_cos[i] : cos[c][i];
             sin[c][i] = chosen ? axis_sin[i] : sin[c][i];
@@ -126,22 +133,25 @@ struct Angles {
 
 // Norm and RoPE for the heads of a run. Gamma is folded into the angles once, and the norm's
 // factor commutes with RoPE, so each element costs a square, a multiply and a multiply-add.
-template <int kLanes>
+template <int kLanes, int kCount>
 class HeadTransform {
  public:
-  SEAMOPS_DEVICE HeadTransform(const Plan& plan, const Part& part, const Columns& columns,
-                               const Gamma& gamma, const Angles& angles)
+  SEAMOPS_DEVICE HeadTransform(const Plan& plan, const Part& part, const Columns<kCount>& columns,
+                               const Gamma<kCount>& gamma, const Angles<kCount>& angles,
+                               gpu::LaneGroup<kLanes> group)
       : plan_(plan),
         part_(part),
         columns_(columns),
+        group_(group),
         norm_before_(part.gamma && !plan.norm_after_rope),
         norm_after_(part.gamma && plan.norm_after_rope) {
 #pragma unroll
-    for (int i = 0; i < kLaneWidth; ++i) own_[i / kChunk][i % kChunk] = 1;
+    for (int i = 0; i < 2 * kCount; ++i) own_[i / kCount][i % kCount] = 1;
     if (norm_before_) gamma.multiply(plan, part, own_);
     for_each_pair([&](int pair, auto first, auto second) {
-      const float cos = angles.cos[pair / 4][pair % 4];
-      const float sin = angles.sin[pair / 4][pair % 4];
+      constexpr int kHalf = Angles<kCount>::kHalf;
+      const float cos = angles.cos[pair / kHalf][pair % kHalf];
+      const float sin = angles.sin[pair / kHalf][pair % kHalf];
       first(partners_) = -sin * second(own_);
       second(partners_) = sin * first(own_);
       first(own_) *= cos;
@@ -150,7 +160,7 @@ class HeadTransform {
   }
 
   // Returns the factor that the head is still to be multiplied by.
-  SEAMOPS_DEVICE float apply(Floats<> (&x)[2]) const {
+  SEAMOPS_DEVICE float apply(Floats<kCount> (&x)[2]) const {
     float factor = norm_before_ ? inverse_rms(x) : 1;
     if (__builtin_expect(factor == 0, 0)) {  // from an Inf, with which it does not commute
       x[0] *= 0;
@@ -163,8 +173,8 @@ class HeadTransform {
     });
     if (__builtin_expect(!columns_.turns && norm_before_, 0)) {
 #pragma unroll
-      for (int i = 0; i < kLaneWidth; ++i)
-        x[i / kChunk][i % kChunk] *= own_[i / kChunk][i % kChunk];
+      for (int i = 0; i < 2 * kCount; ++i)
+        x[i / kCount][i % kCount] *= own_[i / kCount][i % kCount];
     }
     if (__builtin_expect(norm_after_, 0)) {
       factor = inverse_rms(x);
@@ -179,33 +189,34 @@ class HeadTransform {
   template <class Body>
   SEAMOPS_DEVICE void for_each_pair(Body body) const {
     const auto element = [](int i) {
-      return [i](auto& chunks) -> auto& { return chunks[i / kChunk].value[i % kChunk]; };
+      return [i](auto& chunks) -> auto& { return chunks[i / kCount].value[i % kCount]; };
     };
     if (!columns_.turns) return;
     if (plan_.rope.adjacent) {
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) body(i, element(2 * i), element(2 * i + 1));
+      for (int i = 0; i < kCount; ++i) body(i, element(2 * i), element(2 * i + 1));
     } else {
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) body(i, element(i), element(kChunk + i));
+      for (int i = 0; i < kCount; ++i) body(i, element(i), element(kCount + i));
     }
   }
 
-  SEAMOPS_DEVICE float inverse_rms(const Floats<> (&x)[2]) const {
+  SEAMOPS_DEVICE float inverse_rms(const Floats<kCount> (&x)[2]) const {
     float squares[2] = {};
 #pragma unroll
-    for (int i = 0; i < kLaneWidth; ++i) squares[i % 2] += x[i % 2][i / 2] * x[i % 2][i / 2];
-    const float sum = gpu::group_sum<kLanes>(columns_.active ? squares[0] + squares[1] : 0);
+    for (int i = 0; i < 2 * kCount; ++i) squares[i % 2] += x[i % 2][i / 2] * x[i % 2][i / 2];
+    const float sum = group_.sum(columns_.active ? squares[0] + squares[1] : 0);
     return gpu::inverse_root_of_normal(fmaf(sum, plan_.reciprocal_width, plan_.eps));
   }
 
   const Plan& plan_;
   const Part& part_;
-  const Columns& columns_;
+  const Columns<kCount>& columns_;
+  gpu::LaneGroup<kLanes> group_;
   bool norm_before_;
   bool norm_after_;
-  Floats<> own_[2];            // each element's weight in its own result
-  Floats<> partners_[2] = {};  // its partner's weight there
+  Floats<kCount> own_[2];            // each element's weight in its own result
+  Floats<kCount> partners_[2] = {};  // its partner's weight there
 };
 
 }  // namespace seamops::attention

@@ -9,26 +9,26 @@ namespace seamops::attention {
 namespace {
 
 template <int kRank>
-bool loads_in_chunks(const View<kRank>& view) {
-  return view.dtype != DType::float64 && view.rows_align_to(16);
+bool moves_in_chunks(const View<kRank>& view, int chunk) {
+  return view.dtype != DType::float64 &&
+         view.rows_align_to(lesser(chunk * size_of(view.dtype), 16));
 }
 
-bool fits_lane_groups(const Part& part, const Rope& rope) {
+bool fits_lane_groups(const Part& part, const Rope& rope, int chunk) {
   if (part.heads == 0) return true;
-  // A lane's two chunks start at multiples of 8, or of an MX block, within each half.
-  const int unit = part.scaling == Scaling::mx ? kMxBlock : 8;
+  // A lane's two chunks start at multiples of a chunk, or of an MX block, within each half.
+  const int unit = part.scaling == Scaling::mx ? kMxBlock : chunk;
   const int pairs = part.gets_rope ? rope.pairs : 0;
-  return part.width > 0 && part.width <= kMaxHeadWidth && part.width % (2 * unit) == 0 &&
-         pairs % unit == 0 && loads_in_chunks(part.source) &&
-         part.destination.rows_align_to(part.scaling == Scaling::none ? 16 : 8) &&
-         (!part.gamma || loads_in_chunks(part.gamma)) &&
-         (!part.gets_rope || loads_in_chunks(rope.table)) &&
-         (part.scaling != Scaling::fixed_per_channel || loads_in_chunks(part.scale));
+  return part.width > 0 && part.width % (2 * unit) == 0 && pairs % unit == 0 &&
+         moves_in_chunks(part.source, chunk) && moves_in_chunks(part.destination, chunk) &&
+         (!part.gamma || moves_in_chunks(part.gamma, chunk)) &&
+         (!part.gets_rope || moves_in_chunks(rope.table, chunk)) &&
+         (part.scaling != Scaling::fixed_per_channel || moves_in_chunks(part.scale, chunk));
 }
 
-bool fits_lane_groups(const Plan& plan, const runtime::DeviceProperties& device) {
+bool fits_lane_groups(const Plan& plan, int chunk, const runtime::DeviceProperties& device) {
   for (const Part& part : plan.parts) {
-    if (!fits_lane_groups(part, plan.rope) ||
+    if (!fits_lane_groups(part, plan.rope, chunk) ||
         !gpu::quantises_chunks(part.destination.dtype, device))
       return false;
   }
@@ -37,14 +37,21 @@ bool fits_lane_groups(const Plan& plan, const runtime::DeviceProperties& device)
              Divisor::kLimit;
 }
 
+bool try_launch_on_lane_groups(const Plan& plan, const runtime::Stream& stream, FaultSink faults) {
+  const auto fits = [&](int chunk) {
+    return fits_lane_groups(plan, chunk, runtime::properties(stream.device()));
+  };
+  if (plan.rotation) return fits(gpu::kChunk) && try_launch_rotating(plan, stream, faults);
+  for (const int chunk : {gpu::kChunk, gpu::kChunk / 2}) {
+    if (fits(chunk)) return try_launch_streaming(plan, chunk, stream, faults);
+  }
+  return false;
+}
+
 }  // namespace
 
 void launch_gpu_kernel(const Plan& plan, const runtime::Stream& stream, FaultSink faults) {
-  const auto try_launch = plan.rotation ? try_launch_rotating : try_launch_streaming;
-  if (!fits_lane_groups(plan, runtime::properties(stream.device())) ||
-      !try_launch(plan, stream, faults)) {
-    launch_generic(plan, stream, faults);
-  }
+  if (!try_launch_on_lane_groups(plan, stream, faults)) launch_generic(plan, stream, faults);
 }
 
 }  // namespace seamops::attention

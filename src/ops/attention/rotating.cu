@@ -15,7 +15,7 @@ constexpr int kRunLength = 8;  // whatever the width, this makes 128 sums a lane
 template <int kWidth>
 struct Layout {
   static constexpr int kThreads = kWidth == 256 ? 256 : 384;
-  static constexpr int kLanes = kWidth / kLaneWidth;
+  static constexpr int kLanes = kWidth / (2 * kChunk);
   static constexpr int kGroups = kThreads / kLanes;
   static constexpr int kQuads = kLanes / 4;  // quad j of a group gets heads j, j + kQuads, ...
   static constexpr int kQuadHeads = kRunLength / kQuads;
@@ -78,20 +78,42 @@ SEAMOPS_DEVICE void multiply(const char* matrix, Floats<> (&result)[L::kQuadHead
   }
 }
 
-// Leaves the run in its stage, after norm and RoPE, and says where it goes.
-template <class T, int kLanes>
-SEAMOPS_DEVICE Place transform_run(const Plan& plan, const Tiling& tiling, const Run& run,
-                                   const Columns& columns, const Stage<T>& stage) {
+// RoPE or gamma can take a head past fp16's range, and a rotation would spread that Inf over all of
+// it. So such a head is staged over a scale, which waits in the padding after it.
+template <class T>
+constexpr bool kStagesScales = std::is_same_v<T, Float16>;
+
+template <int kWidth>
+SEAMOPS_DEVICE float& staged_scale(char* heads, int i) {
+  return element_at<float>(heads + i * Layout<kWidth>::kPitch + 2 * kWidth);
+}
+
+template <int kLanes>
+SEAMOPS_DEVICE float scale_to_fit_fp16(const Floats<> (&x)[2], float factor) {
+  const float amax = factor * gpu::group_largest_magnitude<kLanes>(gpu::larger_magnitude(
+                                  x[0].largest_magnitude(), x[1].largest_magnitude()));
+  return amax > 65504 ? fminf(amax * 0x1p-15F, 0x1p113F) : 1;  // finite, so that an Inf stays one
+}
+
+// Leaves the run in its stage, after norm and RoPE.
+template <class T, int kWidth, int kLanes = Layout<kWidth>::kLanes>
+SEAMOPS_DEVICE void transform_run(const Plan& plan, const Run& run, const Token& token,
+                                  const Columns<>& columns, const Stage<T>& stage, char* heads) {
   const Part& part = plan.parts[run.part];
   const Gamma gamma(part, columns);
-  const Token token = plan.tokens.locate(run.token);
-  const HeadTransform<kLanes> transform(plan, part, columns, gamma, Angles(plan, columns, token));
+  const HeadTransform transform(plan, part, columns, gamma, Angles(plan, columns, token),
+                                gpu::LaneGroup<kLanes>());
   gpu::await_copies();
 #pragma unroll 1
   for (int i = 0; i < run.length; ++i) {
     Floats<> x[2];
     stage.read(i, x);
-    const float factor = transform.apply(x);
+    float factor = transform.apply(x);
+    if constexpr (kStagesScales<T>) {
+      const float scale = scale_to_fit_fp16<kLanes>(x, factor);
+      if (threadIdx.x % kLanes == 0) staged_scale<kWidth>(heads, i) = scale;
+      factor *= gpu::reciprocal_of_normal(scale);
+    }
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
       x[c] *= factor;
@@ -99,11 +121,10 @@ SEAMOPS_DEVICE Place transform_run(const Plan& plan, const Tiling& tiling, const
     }
   }
   vendor::sync_wave();
-  return tiling.place_of(part, run.token, token);
 }
 
 template <class T, int kWidth>
-SEAMOPS_DEVICE void rotate_and_write(const Part& part, const Run& run, Place place) {
+SEAMOPS_DEVICE void rotate_and_write(const Part& part, const Run& run, Place place, char* heads) {
   using L = Layout<kWidth>;
   constexpr int kChunks = kWidth / 32;
   Floats<> rotated[L::kQuadHeads][kChunks] = {};
@@ -117,7 +138,11 @@ SEAMOPS_DEVICE void rotate_and_write(const Part& part, const Run& run, Place pla
                                    columns, true);
   with_scaling(part.scaling, [&](auto scaling) {
 #pragma unroll
-    for (auto& head : rotated) writer.template write<scaling>(head, 1);
+    for (int h = 0; h < L::kQuadHeads; ++h) {
+      const float scale =
+          kStagesScales<T> ? staged_scale<kWidth>(heads, lane / 4 + h * L::kQuads) : 1;
+      writer.template write<scaling>(rotated[h], scale);
+    }
   });
 }
 
@@ -138,14 +163,15 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(Layout<kWidth>::kThreads,
   for (uint32_t block = blockIdx.x; block < tiling.blocks(); block += gridDim.x) {
     const Run run = tiling.run(block, group, L::kGroups);
     const Part& part = plan.parts[run.part];
-    const Columns columns(plan, part, threadIdx.x % L::kLanes);
+    const Columns<> columns(plan, part, threadIdx.x % L::kLanes);
     const Stage<T> stage{{heads + 2 * columns.first[0], heads + 2 * columns.first[1]}, L::kPitch};
+    const Token token = plan.tokens.locate(run.token);
     stage.start_loading(part, run, columns);
+    const Place place = tiling.place_of(part, run.token, token);
     if (part.gets_rotation) {
-      const Place place = transform_run<T, L::kLanes>(plan, tiling, run, columns, stage);
-      rotate_and_write<T, kWidth>(part, run, place);
+      transform_run<T, kWidth>(plan, run, token, columns, stage, heads);
+      rotate_and_write<T, kWidth>(part, run, place, heads);
     } else {
-      const Place place = tiling.place_of(part, run.token, plan.tokens.locate(run.token));
       HeadWriter<T, L::kLanes, 2> writer(part, place, run.first_head, run.head_step, columns.first,
                                          columns.active);
       write_run(part, run, stage, writer, [](Floats<>(& /*x*/)[2]) { return 1.0F; });

@@ -1,10 +1,11 @@
 // The last step for a head: scaling, rounding and the store. The head is spread over kLanes lanes
-// with kChunks chunks each, and each four lanes hold one MX block in each of their chunks.
+// with kChunks chunks of kCount elements each. Neighbouring lanes hold one MX block in each chunk.
 #pragma once
 
 #include <type_traits>
 
 #include "core/scaling.h"
+#include "gpu/lane_group.cuh"
 #include "gpu/quantise.cuh"
 #include "ops/attention/plan.h"
 
@@ -21,17 +22,19 @@ SEAMOPS_DEVICE void with_scaling(Scaling scaling, Body body) {
   body(std::integral_constant<Scaling, fixed_per_channel>{});
 }
 
-template <class T, int kLanes, int kChunks>
+template <class T, int kLanes, int kChunks, int kCount = gpu::kChunk>
 class HeadWriter {
  public:
-  using Head = gpu::Floats<>[kChunks];
+  using Head = gpu::Floats<kCount>[kChunks];
 
   // Writes the heads `first_head`, then every `head_step`, as far as the part has them. `columns`
   // are where this lane's chunks start; an idle lane is not `active`.
   SEAMOPS_DEVICE HeadWriter(const Part& part, Place place, int first_head, int head_step,
-                            const int (&columns)[kChunks], bool active)
+                            const int (&columns)[kChunks], bool active,
+                            gpu::LaneGroup<kLanes> group = {})
       : part_(part),
         columns_(columns),
+        group_(group),
         active_(active),
         heads_left_(active && place.row >= 0 ? part.heads - first_head : 0),
         head_step_(head_step),
@@ -43,7 +46,7 @@ class HeadWriter {
     if (part.scaling == Scaling::fixed) fetch_fixed_scale();
   }
 
-  SEAMOPS_DEVICE void write_bits(const gpu::Packed<T> (&packed)[kChunks]) { store(packed); }
+  SEAMOPS_DEVICE void write_bits(const gpu::Packed<T, kCount> (&packed)[kChunks]) { store(packed); }
 
   // Writes x * factor.
   template <Scaling kScaling>
@@ -51,7 +54,7 @@ class HeadWriter {
     if constexpr (kScaling == Scaling::per_head) factor *= find_head_scale(x, factor);
     multiply(x, factor);
     if constexpr (kScaling == Scaling::none) {
-      gpu::Packed<T> packed[kChunks];
+      gpu::Packed<T, kCount> packed[kChunks];
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) packed[c] = gpu::pack<T>(x[c]);
       store(packed);
@@ -59,7 +62,7 @@ class HeadWriter {
       if constexpr (kScaling == Scaling::mx) divide_by_block_scales(x);
       if constexpr (kScaling == Scaling::fixed) multiply(x, gpu::reciprocal(fixed_scale_));
       if constexpr (kScaling == Scaling::fixed_per_channel) divide_by_channel_scales(x);
-      gpu::Packed<uint8_t> packed[kChunks];
+      gpu::Packed<uint8_t, kCount> packed[kChunks];
       gpu::quantise(x, part_.destination.dtype, part_.format, packed);
       store(packed);
       scale_ += scale_step_;
@@ -81,7 +84,7 @@ class HeadWriter {
   }
 
   template <class Element>
-  SEAMOPS_DEVICE void store(const gpu::Packed<Element> (&packed)[kChunks]) {
+  SEAMOPS_DEVICE void store(const gpu::Packed<Element, kCount> (&packed)[kChunks]) {
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
       if (live()) gpu::store(out_ + columns_[c] * sizeof(Element), packed[c]);
@@ -95,14 +98,14 @@ class HeadWriter {
     float amax = x[0].largest_magnitude();
 #pragma unroll
     for (int c = 1; c < kChunks; ++c) amax = gpu::larger_magnitude(amax, x[c].largest_magnitude());
-    amax = gpu::group_largest_magnitude<kLanes>(active_ ? amax : 0);
+    amax = group_.largest_magnitude(active_ ? amax : 0);
     const float scale = amax_scale(amax * factor, part_.format);
     if (live() && columns_[0] == 0) element_at<float>(scale_) = scale;
     return gpu::reciprocal_of_normal(scale);
   }
 
   SEAMOPS_DEVICE void divide_by_block_scales(Head& x) const {
-    constexpr int kBlockLanes = kMxBlock / gpu::kChunk;
+    constexpr int kBlockLanes = kMxBlock / kCount;
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
       const float amax = gpu::group_largest_magnitude<kBlockLanes>(x[c].largest_magnitude());
@@ -117,14 +120,16 @@ class HeadWriter {
     if (!live()) return;
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
-      const auto scales = gpu::unpack(gpu::load<float>(scale_ + columns_[c] * sizeof(float)));
+      const auto scales =
+          gpu::unpack(gpu::load<float, kCount>(scale_ + columns_[c] * sizeof(float)));
 #pragma unroll
-      for (int i = 0; i < gpu::kChunk; ++i) x[c][i] *= gpu::reciprocal(scales[i]);
+      for (int i = 0; i < kCount; ++i) x[c][i] *= gpu::reciprocal(scales[i]);
     }
   }
 
   const Part& part_;
   const int (&columns_)[kChunks];
+  gpu::LaneGroup<kLanes> group_;
   bool active_;
   int heads_left_;
   int head_step_;

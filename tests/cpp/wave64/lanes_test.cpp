@@ -5,6 +5,7 @@
 #include <thread>
 #include <vector>
 
+#include "gpu/lane_group.cuh"
 #include "gpu/scan.cuh"
 
 namespace seamops::gpu {
@@ -37,6 +38,20 @@ TEST(Wave64, ReductionsStayInTheirGroup) {
   expect_reductions_stay_in_their_group<8>();
   expect_reductions_stay_in_their_group<16>();
   expect_reductions_stay_in_their_group<32>();
+}
+
+TEST(Wave64, GroupsOfAnySizeIgnoreTheLanesLeftOver) {
+  for (const int lanes : {1, 3, 5, 9, 10, 32}) {
+    in_block([lanes](int thread) {
+      const LaneGroup<kAnyLanes> group(lanes);
+      const int in_warp = lesser(lane() / lanes, kWarp / lanes - 1);
+      const int first = thread / kWarp * kWarp + in_warp * lanes;
+      EXPECT_EQ(group.index(), thread / kWarp * (kWarp / lanes) + in_warp);
+      EXPECT_EQ(group.rank(), thread - first);
+      EXPECT_EQ(group.sum(static_cast<float>(thread)), lanes * first + lanes * (lanes - 1) / 2);
+      EXPECT_EQ(group.largest_magnitude(static_cast<float>(thread)), first + lanes - 1);
+    });
+  }
 }
 
 TEST(Wave64, BallotsAndShufflesSeeOneWarp) {

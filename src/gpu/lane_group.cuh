@@ -1,0 +1,67 @@
+// A thread's lane group, for kernels that take both kinds: the power of two of lanes.cuh, and any
+// size that is known only at run time, which leaves fewer lanes idle but reduces more slowly.
+#pragma once
+
+#include "gpu/lanes.cuh"
+
+namespace seamops::gpu {
+
+inline constexpr int kAnyLanes = 0;
+
+template <int kLanes>
+class LaneGroup {
+ public:
+  LaneGroup() = default;
+  SEAMOPS_DEVICE explicit LaneGroup(int /*lanes*/) {}
+
+  SEAMOPS_DEVICE int per_warp() const { return kWarp / kLanes; }
+  SEAMOPS_DEVICE int index() const { return static_cast<int>(threadIdx.x / kLanes); }
+  SEAMOPS_DEVICE int rank() const { return static_cast<int>(threadIdx.x % kLanes); }
+
+  SEAMOPS_DEVICE float sum(float value) const { return group_sum<kLanes>(value); }
+  SEAMOPS_DEVICE float largest_magnitude(float value) const {
+    return group_largest_magnitude<kLanes>(value);
+  }
+};
+
+// The lanes that a warp has left over join its last group, with ranks past the group's size. What
+// they give to a reduction is ignored.
+template <>
+class LaneGroup<kAnyLanes> {
+ public:
+  SEAMOPS_DEVICE explicit LaneGroup(int lanes)
+      : lanes_(lanes), per_warp_(kWarp / lanes), in_warp_(lesser(lane() / lanes, per_warp_ - 1)) {}
+
+  SEAMOPS_DEVICE int per_warp() const { return per_warp_; }
+  SEAMOPS_DEVICE int index() const {
+    return static_cast<int>(threadIdx.x / kWarp) * per_warp_ + in_warp_;
+  }
+  SEAMOPS_DEVICE int rank() const { return lane() - in_warp_ * lanes_; }
+
+  SEAMOPS_DEVICE float sum(float value) const {
+    return reduce(value, [](float a, float b) { return a + b; });
+  }
+  SEAMOPS_DEVICE float largest_magnitude(float value) const {
+    return reduce(value, [](float a, float b) { return larger_magnitude(a, b); });
+  }
+
+ private:
+  // Each lane gathers the lanes after it, so the first has them all.
+  template <class Combine>
+  SEAMOPS_DEVICE float reduce(float value, Combine combine) const {
+    const int lanes_from_here = lanes_ - rank();
+#pragma unroll
+    for (int step = 1; step < kWarp; step *= 2) {
+      if (step >= lanes_) break;
+      const float later = vendor::shuffle(value, lane() + step);
+      if (step < lanes_from_here) value = combine(value, later);
+    }
+    return vendor::shuffle(value, in_warp_ * lanes_);
+  }
+
+  int lanes_;
+  int per_warp_;
+  int in_warp_;
+};
+
+}  // namespace seamops::gpu
