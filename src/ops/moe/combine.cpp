@@ -137,9 +137,7 @@ struct CombineBackward {
 
   static void run_on_gpu(const CombineBackwardPlan& plan, void* workspace,
                          const runtime::Stream& stream, FaultSink faults) {
-    const Inverse inverse = inverse_in(workspace, plan.table);
-    if (plan.grad_rows) launch_invert(plan.table, inverse, stream);
-    launch_combine_backward(plan, inverse, stream, faults);
+    launch_combine_backward(plan, inverse_in(workspace, plan.table), stream, faults);
   }
 };
 

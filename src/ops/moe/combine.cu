@@ -46,8 +46,8 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads, kResidentBlocks) void combin
 
 template <class T, int kCount, int kPieces>
 void launch(const CombinePlan& plan, const runtime::Stream& stream, FaultSink faults) {
-  // Searching a wide table is worth spreading over a longer span.
-  const int most_steps = plan.table.width > kWarp ? 4 : 1;
+  // A longer span pays where a wide table must be searched, or where few rows give little work.
+  const int most_steps = plan.table.width > kWarp || plan.table.width <= 2 ? 4 : 1;
   const auto spans = gpu::Spans::sharing(plan.table.tokens, plan.width / kCount, kPieces * kWarp,
                                          most_steps, stream);
   const gpu::Grid grid = gpu::grid_for_tasks(spans.tasks(plan.table.tokens), stream);

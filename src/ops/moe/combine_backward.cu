@@ -1,33 +1,34 @@
-// A warp takes one entry along its whole row: it reads the token's gradient, which its neighbours
-// share in cache, and the row, for the score's gradient, and writes the row's gradient if no other
-// entry names that row. A second kernel writes the rows that several entries name, or none.
+// A crew of lanes takes one entry along its whole row: it reads the token's gradient, which its
+// neighbours share in cache, and the row, for the score's gradient, and writes the row's gradient
+// as if no other entry named that row. A last kernel writes the rows that several name, or none.
 #include "ops/moe/terms.cuh"
 
 namespace seamops::moe {
 namespace {
 
 constexpr int kUnroll = 4;
-constexpr int kMostWarpsForToken = 8;
+constexpr int kSmallCrew = 4;  // for rows that would leave a warp's lanes idle
 
 // Returns the row's dot product with the token's gradient.
-template <class T, int kCount>
+template <class T, int kCount, int kCrew>
 SEAMOPS_DEVICE float walk_row(const CombineBackwardPlan& plan, int64_t t, int64_t row, float weight,
-                              bool writes) {
+                              int64_t row_pieces) {
+  const int rank = gpu::lane() % kCrew;
   const auto start = [&](const View<2>& view, int64_t index) {
-    return view.at(index) + gpu::lane() * gpu::piece_stride<T, kCount>(view);
+    return view.at(index) + rank * gpu::piece_stride<T, kCount>(view);
   };
-  const auto step = [&](const View<2>& view) { return kWarp * gpu::piece_stride<T, kCount>(view); };
+  const auto step = [&](const View<2>& view) { return kCrew * gpu::piece_stride<T, kCount>(view); };
   const char* grad = start(plan.grad, t);
   const char* values = start(plan.rows, row);
   char* out = start(plan.grad_rows, row);
   float sums[kUnroll] = {};
-  for (int64_t left = plan.width / kCount - gpu::lane(); left > 0; left -= kUnroll * kWarp) {
+  for (int64_t left = row_pieces - rank; left > 0; left -= kUnroll * kCrew) {
     gpu::Packed<T, kCount> grads[kUnroll] = {};
     gpu::Packed<T, kCount> pieces[kUnroll] = {};
 #pragma unroll
     for (int p = 0; p < kUnroll; ++p, grad += step(plan.grad), values += step(plan.rows)) {
-      if (p * kWarp < left) grads[p] = gpu::load<T, kCount>(grad);
-      if (p * kWarp < left && plan.grad_scores) pieces[p] = gpu::load<T, kCount>(values);
+      if (p * kCrew < left) grads[p] = gpu::load<T, kCount>(grad);
+      if (p * kCrew < left && plan.grad_scores) pieces[p] = gpu::load<T, kCount>(values);
     }
 #pragma unroll
     for (int p = 0; p < kUnroll; ++p, out += step(plan.grad_rows)) {
@@ -38,44 +39,50 @@ SEAMOPS_DEVICE float walk_row(const CombineBackwardPlan& plan, int64_t t, int64_
       for (int i = 0; i < kCount; ++i) sum = fmaf(scaled[i], row_values[i], sum);
       sums[p] += sum;
       scaled *= weight;
-      if (p * kWarp < left && writes) gpu::store(out, gpu::pack<T>(scaled));
+      if (p * kCrew < left && plan.grad_rows) gpu::store(out, gpu::pack<T>(scaled));
     }
   }
 #pragma unroll
   for (int p = 1; p < kUnroll; ++p) sums[0] += sums[p];
-  return gpu::group_sum<kWarp>(sums[0]);
+  return gpu::group_sum<kCrew>(sums[0]);
 }
 
-// Warp i of a token's `sharers` takes every such entry from the i-th on.
-template <class T, int kCount>
-__global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads, 6) void entry_gradients(
-    const SEAMOPS_GRID_CONSTANT CombineBackwardPlan plan, const int32_t* counts,
-    WideDivisor sharers, const SEAMOPS_GRID_CONSTANT FaultSink faults) {
+// A warp reads `task_entries` entries, one in a lane, and deals those that name a row to its crews.
+template <class T, int kCount, int kCrew>
+__global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads, kCrew == kWarp ? 8 : 6) void entry_gradients(
+    const SEAMOPS_GRID_CONSTANT CombineBackwardPlan plan, Inverse inverse, Divisor table_width,
+    int task_entries, int64_t tasks, const SEAMOPS_GRID_CONSTANT FaultSink faults) {
   const Table& table = plan.table;
-  const auto count = static_cast<int>(sharers.value());
   gpu::await_predecessor();
-  gpu::with_own_task(table.tokens * count, [&](int64_t task) {
-    const int64_t t = sharers.divide(task).quotient;
-    const auto sharer = static_cast<int>(task - t * count);
-    const auto set_score = [&](int32_t j, float value) {
-      store_float(plan.grad_scores.at(t, j), plan.grad_scores.dtype, value);
-    };
-    TokenEntries entries(table, t);
-    for (int round = 0; round < entries.rounds(); ++round) {
-      const Entries read = entries.read(round, sharer == 0 ? &faults : nullptr);
-      const bool own = table.is_row(read.row) && gpu::lane() % count == sharer;
-      const uint32_t sole = vendor::ballot(own && plan.grad_rows && counts[read.row] == 1);
-      for (uint32_t lanes = vendor::ballot(own); lanes != 0;) {
-        const int from = gpu::take_first(lanes);
-        const float weight = plan.scale * vendor::shuffle(read.score, from);
-        const float dot = walk_row<T, kCount>(plan, t, vendor::shuffle(read.row, from), weight,
-                                              (sole >> from & 1) != 0);
-        if (plan.grad_scores && gpu::lane() == from) set_score(read.column, plan.scale * dot);
+  gpu::with_own_task(tasks, [&](int64_t task) {
+    const int64_t entry = task * task_entries + gpu::lane();
+    const bool present = gpu::lane() < task_entries && entry < table.entries();
+    const auto [t, j] = table_width.divide(present ? entry : 0);
+    const FetchedIndex fetched = present ? table.rows.fetch_index(t, j) : FetchedIndex(-1);
+    const float weight = present ? plan.scale * table.score(t, j) : 0;
+    const int64_t row = fetched.value();
+    if (const Fault fault = table.fault_of(t, j, row)) gpu::record(faults, fault);
+    const bool live = table.is_row(row);
+    const int32_t earlier = live && plan.grad_rows ? atomicAdd(&inverse.counts[row], 1) : 0;
+
+    float score_gradient = 0;
+    for (uint32_t lanes = vendor::ballot(live); lanes != 0;) {
+      const uint32_t waiting = lanes;
+      int from = -1;
+#pragma unroll
+      for (int crew = 0; crew < kWarp / kCrew; ++crew) {
+        const int next = lanes != 0 ? gpu::take_first(lanes) : -1;
+        if (crew == gpu::lane() / kCrew) from = next;
       }
+      const float dot = walk_row<T, kCount, kCrew>(
+          plan, vendor::shuffle(t, from), vendor::shuffle(row, from), vendor::shuffle(weight, from),
+          from < 0 ? 0 : plan.width / kCount);
+      const float own_dot = vendor::shuffle(dot, gpu::rank_among(waiting) * kCrew);
+      if (((waiting ^ lanes) >> gpu::lane() & 1) != 0) score_gradient = plan.scale * own_dot;
     }
-    if (!plan.grad_scores) return;
-    for (int32_t j = sharer * kWarp + gpu::lane(); j < table.width; j += count * kWarp) {
-      if (!table.is_row(table.rows.index_at(t, j))) set_score(j, 0);
+    if (earlier == 1) *inverse.counter(Inverse::kAnyShared) = 1;
+    if (present && plan.grad_scores) {
+      store_float(plan.grad_scores.at(t, j), plan.grad_scores.dtype, score_gradient);
     }
   });
 }
@@ -111,18 +118,35 @@ __global__ __launch_bounds__(gpu::kTaskThreads) void row_gradients(
   });
 }
 
+template <class T, int kCount, int kCrew>
+void launch_entry_gradients(const CombineBackwardPlan& plan, const Inverse& inverse,
+                            const runtime::Stream& stream, FaultSink faults) {
+  // Enough entries that each crew is likely to get a row, when most of a wide table names none.
+  const Table& table = plan.table;
+  const int64_t sparsity =
+      greater<int64_t>(table.entries() / greater<int64_t>(table.row_count, 1), 1);
+  const auto task_entries = static_cast<int>(lesser<int64_t>(kWarp / kCrew * sparsity, kWarp));
+  const int64_t tasks = ceil_div<int64_t>(table.entries(), task_entries);
+  gpu::launch(entry_gradients<T, kCount, kCrew>, gpu::grid_for_tasks(tasks, stream), stream, plan,
+              inverse, Divisor(greater(table.width, 1)), task_entries, tasks, faults);
+}
+
 }  // namespace
 
 void launch_combine_backward(const CombineBackwardPlan& plan, const Inverse& inverse,
                              const runtime::Stream& stream, FaultSink faults) {
   const Table& table = plan.table;
-  const int sharers = lesser(table.width, kMostWarpsForToken);
   const int widest =
       gpu::widest_piece(plan.grad.dtype, plan.width, plan.grad, plan.rows, plan.grad_rows);
   gpu::with_float_piece(plan.grad.dtype, widest, [&]<class T, int kCount>() {
-    gpu::launch(entry_gradients<T, kCount>, gpu::grid_for_tasks(table.tokens * sharers, stream),
-                stream, plan, inverse.counts, WideDivisor(sharers), faults);
+    if (plan.grad_rows) launch_clear_counts(table, inverse, stream);
+    // By the width alone, so that a token's bits do not depend on its batch.
+    const auto launch = plan.width / kCount < kUnroll * kWarp
+                            ? launch_entry_gradients<T, kCount, kSmallCrew>
+                            : launch_entry_gradients<T, kCount, kWarp>;
+    launch(plan, inverse, stream, faults);
     if (!plan.grad_rows) return;
+    launch_list_shared_rows(table, inverse, stream);
     const gpu::Spans spans(plan.width / kCount, 4 * kWarp);
     const int64_t tasks = spans.tasks(ceil_div<int64_t>(table.row_count, kWarp));
     gpu::launch(row_gradients<T, kCount>, gpu::grid_for_tasks(tasks, stream), stream, plan, inverse,

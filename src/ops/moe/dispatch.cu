@@ -69,7 +69,7 @@ void launch_dispatch(const DispatchPlan& plan, const runtime::Stream& stream, Fa
   const int elements = gpu::widest_piece(plan.x.dtype, plan.width, plan.x, plan.out);
   const int64_t pieces = plan.width / elements;
   if (elements > 1 && elements * size_of(plan.x.dtype) == 16) {
-    const int length = span_length(plan, pieces, kWarp, kMostStagedBytes / 16, stream);
+    const int length = span_length(plan, pieces, 16, kWarp, kMostStagedBytes / 16, stream);
     const Shares shares(plan, {pieces, length});
     gpu::Grid grid = gpu::grid_for_tasks(shares.tasks, stream);
     grid.shared_bytes = size_t{16} * length * (grid.threads / kWarp);

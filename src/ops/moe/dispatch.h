@@ -95,4 +95,8 @@ void launch_dispatch(const DispatchPlan& plan, const runtime::Stream& stream, Fa
 // dispatch_fp8.cu
 void launch_dispatch_fp8(const DispatchPlan& plan, const runtime::Stream& stream, FaultSink faults);
 
+// dispatch_fp8_narrow.cu. It wants rows and blocks in aligned pieces of 16 elements.
+bool try_launch_narrow_fp8(const DispatchPlan& plan, const runtime::Stream& stream,
+                           FaultSink faults);
+
 }  // namespace seamops::moe

@@ -144,10 +144,11 @@ void launch_quantise(const DispatchPlan& plan, const runtime::Stream& stream, Fa
     return gpu::launch(quantise_to_rows<T>, gpu::grid_for_tasks(shares.tasks, stream), stream, plan,
                        shares, team_bits(1), faults);
   }
+  if (try_launch_narrow_fp8(plan, stream, faults)) return;
   const int at_once = kWarp >> team_bits(16);
   const int64_t most =
       lesser<int64_t>(greater<int64_t>(kUsualStaged / block_width, at_once), kWarp);
-  const int length = span_length(plan, blocks, at_once, most, stream);
+  const int length = span_length(plan, blocks, block_width * sizeof(T), at_once, most, stream);
   const auto stage_width = static_cast<int>(length * block_width);
   const Shares shares(plan, {blocks, length});
   gpu::Grid grid =

@@ -62,11 +62,18 @@ struct Shares {
   }
 };
 
-// Even spans of at most `most` units, or fewer where that is needed to give every SM some.
-inline int span_length(const DispatchPlan& plan, int64_t units, int64_t least, int64_t most,
-                       const runtime::Stream& stream) {
-  const int64_t spread =
-      plan.tokens * units / (int64_t{8} * runtime::properties(stream.device()).multiprocessors);
+// Even spans of at most `most` units of `unit_bytes`, or fewer where that is needed to give every
+// SM some. Tasks that nearly all fit on the card at once are not evened out by later ones, so then
+// none may write much.
+inline int span_length(const DispatchPlan& plan, int64_t units, int64_t unit_bytes, int64_t least,
+                       int64_t most, const runtime::Stream& stream) {
+  constexpr int64_t kShortTaskBytes = 48 << 10;
+  const runtime::DeviceProperties& device = runtime::properties(stream.device());
+  const int64_t for_each_sm = plan.tokens * units / device.multiprocessors;
+  int64_t spread = for_each_sm / 8;
+  if (2 * for_each_sm * unit_bytes < 3 * static_cast<int64_t>(device.max_shared_bytes)) {
+    spread = lesser(spread, kShortTaskBytes / unit_bytes / greater<int64_t>(plan.top_k, 1));
+  }
   const int64_t spans = ceil_div(units, lesser(greater(spread, least), most));
   return static_cast<int>(lesser(
       round_up(ceil_div(units, greater<int64_t>(spans, 1)) + (units == 0 ? 1 : 0), least), most));

@@ -14,7 +14,6 @@ using gpu::kWarp;
 // Up to 32 of a token's entries, in order, one in each of `lanes`.
 struct Entries {
   uint32_t lanes;
-  int32_t column;  // of the table
   int64_t row;
   float score;
 };
@@ -38,7 +37,7 @@ class TokenEntries {
         __builtin_expect(fault && faults != nullptr, 0)) {
       gpu::record(*faults, fault);
     }
-    return {vendor::ballot(table_.is_row(row)), j, row, score};
+    return {vendor::ballot(table_.is_row(row)), row, score};
   }
 
  private:
