@@ -13,6 +13,38 @@ using gpu::kWarp;
 template <int kBytes>
 constexpr int kBatchOf = lesser(96 / kBytes, 16);
 
+// Each lane's sequence has the tile's pieces from `begins` to `ends`. Finds the lane that has each
+// of the caller's pieces, or -1: by a visit to each sequence if they are few, else by bisection.
+template <int kBatch>
+SEAMOPS_DEVICE void find_owners(int begins, int ends, int (&owners)[kBatch]) {
+  constexpr int kMostVisits = 6;
+  uint32_t present = vendor::ballot(begins < ends);
+  if (__popc(present) > kMostVisits) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int piece = i * kWarp + gpu::lane();
+      int owner = 0;
+#pragma unroll
+      for (int step = kWarp / 2; step > 0; step /= 2)
+        owner += vendor::shuffle(begins, owner + step) <= piece ? step : 0;
+      const int from = vendor::shuffle(begins, owner);
+      const int to = vendor::shuffle(ends, owner);
+      owners[i] = piece >= from && piece < to ? owner : -1;
+    }
+    return;
+  }
+#pragma unroll
+  for (int& owner : owners) owner = -1;
+  while (present != 0) {
+    const int owner = gpu::take_first(present);
+    const int from = vendor::shuffle(begins, owner) - gpu::lane();
+    const int to = vendor::shuffle(ends, owner) - gpu::lane();
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      owners[i] = i * kWarp >= from && i * kWarp < to ? owner : owners[i];
+  }
+}
+
 template <int kBytes>
 SEAMOPS_DEVICE void pack_tile(const Conversion& conversion, const WideDivisor& row_pieces,
                               int64_t first_piece) {
@@ -42,16 +74,7 @@ SEAMOPS_DEVICE void pack_tile(const Conversion& conversion, const WideDivisor& r
                           sequence + 1 == static_cast<uint32_t>(level.sequences)) == 0;
 
     int owners[kBatch];
-#pragma unroll
-    for (int& owner : owners) owner = -1;
-    for (uint32_t present = vendor::ballot(begins < ends); present != 0;) {
-      const int owner = gpu::take_first(present);
-      const int from = vendor::shuffle(begins, owner) - gpu::lane();
-      const int to = vendor::shuffle(ends, owner) - gpu::lane();
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i)
-        owners[i] = i * kWarp >= from && i * kWarp < to ? owner : owners[i];
-    }
+    find_owners(begins, ends, owners);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const char* const source = gpu::shuffle_address(origin, owners[i] & (kWarp - 1));
