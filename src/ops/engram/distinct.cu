@@ -9,6 +9,8 @@
 namespace seamops::engram {
 namespace {
 
+using gpu::kWarp;
+
 constexpr int kThreads = 256;
 constexpr int kPerThread = 4;
 
@@ -33,32 +35,45 @@ struct Tiles {
   int32_t each;  // a multiple of a block's step
   int32_t* starts;
 
-  // Calls `body(first, keys, starts)` in step, with the thread's next keys and a bit for each new
-  // id.
+  // Calls `body(first, keys, fresh)` in step. A thread's keys are a warp's width apart, so that its
+  // warp's accesses are contiguous. For each there is a ballot of the lanes where a new id starts.
   template <class Body>
   SEAMOPS_DEVICE void for_each_step(Body body) const {
+    const auto key_at = [&](int32_t i) { return i >= 0 && i < count ? keys[i] : padding; };
     const auto tile = static_cast<int32_t>(blockIdx.x) * each;
     for (int32_t step = tile; step < lesser(tile + each, count); step += kThreads * kPerThread) {
-      const int32_t first = step + static_cast<int32_t>(threadIdx.x) * kPerThread;
-      Key own[kPerThread + 1];
+      const int32_t first = step + gpu::warp() * kWarp * kPerThread + gpu::lane();
+      Key own[kPerThread];
+      Key previous[kPerThread];
 #pragma unroll
-      for (int i = -1; i < kPerThread; ++i)
-        own[i + 1] = first + i >= 0 && first + i < count ? keys[first + i] : padding;
-      uint32_t fresh = 0;
+      for (int i = 0; i < kPerThread; ++i) {
+        own[i] = key_at(first + i * kWarp);
+        previous[i] = key_at(first + i * kWarp - 1);
+      }
+      uint32_t fresh[kPerThread];
 #pragma unroll
       for (int i = 0; i < kPerThread; ++i)
-        fresh |= (own[i + 1] != own[i] && own[i + 1] != padding ? 1U : 0U) << i;
-      body(first, own + 1, fresh);
+        fresh[i] = vendor::ballot(own[i] != previous[i] && own[i] != padding);
+      body(first, own, fresh);
     }
   }
 };
+
+// The warp's count, in its last lane alone: a scan then gives every lane the earlier warps' sum.
+SEAMOPS_DEVICE int32_t count_for_warp(const uint32_t* fresh) {
+  int32_t count = 0;
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i) count += __popc(fresh[i]);
+  return gpu::lane() == kWarp - 1 ? count : 0;
+}
 
 template <class Key>
 __global__ __launch_bounds__(kThreads) void count_distinct(Tiles<Key> tiles) {
   gpu::await_predecessor();
   int32_t found = 0;
-  tiles.for_each_step(
-      [&](int32_t /*first*/, const Key* /*keys*/, uint32_t fresh) { found += __popc(fresh); });
+  tiles.for_each_step([&](int32_t /*first*/, const Key* /*keys*/, const uint32_t* fresh) {
+    found += count_for_warp(fresh);
+  });
   found = gpu::scan_block(found).total;
   if (threadIdx.x == 0) tiles.starts[blockIdx.x] = found;
 }
@@ -76,17 +91,19 @@ __global__ __launch_bounds__(kThreads) void number_distinct(Tiles<Key> tiles, in
   earlier = gpu::scan_block(earlier).total;
   all = gpu::scan_block(all).total;
   if (blockIdx.x == 0 && threadIdx.x == 0) *count = all;
-  tiles.for_each_step([&](int32_t first, const Key* keys, uint32_t fresh) {
-    const auto [before, total] = gpu::scan_block<int32_t>(__popc(fresh));
+  tiles.for_each_step([&](int32_t first, const Key* keys, const uint32_t* fresh) {
+    const auto [before, total] = gpu::scan_block(count_for_warp(fresh));
     int32_t found = earlier + before;
     earlier += total;
 #pragma unroll
-    for (int i = 0; i < kPerThread; ++i) {
-      if (first + i >= tiles.count) break;
-      if ((fresh >> i & 1) != 0)
-        element_at<int64_t>(distinct.at(found++)) = static_cast<int64_t>(keys[i]);
-      if (first + i >= all) element_at<int64_t>(distinct.at(first + i)) = -1;
-      ranks[first + i] = keys[i] != tiles.padding ? found - 1 : -1;
+    for (int i = 0; i < kPerThread; found += __popc(fresh[i++])) {
+      const int32_t place = first + i * kWarp;
+      if (place >= tiles.count) break;
+      const bool starts = (fresh[i] >> gpu::lane() & 1) != 0;
+      const int32_t rank = found + gpu::rank_among(fresh[i]) - (starts ? 0 : 1);
+      if (starts) element_at<int64_t>(distinct.at(rank)) = static_cast<int64_t>(keys[i]);
+      if (place >= all) element_at<int64_t>(distinct.at(place)) = -1;
+      ranks[place] = keys[i] != tiles.padding ? rank : -1;
     }
   });
 }
