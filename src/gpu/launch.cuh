@@ -12,9 +12,9 @@ namespace seamops::gpu {
 
 inline constexpr int64_t kMaxBlocks = (int64_t{1} << 22) - 1;  // HIP counts threads in 32 bits
 
-// Every kernel calls this before it touches global memory. Until then it may be running beside its
-// predecessor in the stream, so index arithmetic is best done first. A long kernel that leaves most
-// SMs to other streams must not `admit_successor`, whose waiting blocks would take them.
+// Every kernel calls this before it relies on global memory. Until then it may be running beside
+// its predecessor in the stream, so index arithmetic is best done first. A long kernel that leaves
+// most SMs to other streams must not `admit_successor`, whose waiting blocks would take them.
 SEAMOPS_DEVICE void await_predecessor([[maybe_unused]] bool admit_successor = true) {
 #if SEAMOPS_SM >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -130,6 +130,16 @@ def test_one_hot_row_gets_the_fp32_sum_and_the_same_bits_each_time(device):
     assert_same_bits(*(differentiate(seamops.moe_combine, args, grad) for _ in range(2)))
 
 
+def test_a_backward_takes_nothing_from_the_workspace_of_the_one_before(device):
+    """Calls of one size get the same memory from PyTorch, with the last table's traces in it."""
+    distinct = torch.randperm(6000, generator=torch.Generator().manual_seed(0)).to(device)
+    one_shared, one_unnamed = distinct.clone(), distinct.clone()
+    one_shared[-1], one_unnamed[-1] = distinct[0], -1
+    rows, grad = normal((6000, 24), BF16, device), normal((1500, 24), BF16, device, 1)
+    for table in (distinct, one_shared, one_unnamed, one_shared, distinct, distinct // 2, distinct):
+        verify_combine({"rows": rows, "token_table": table.view(1500, 4)}, grad)
+
+
 def test_the_gradient_of_a_sum(device):
     case = Case(6, 64, top_k=2, experts=4)
     ones = torch.ones((), dtype=BF16, device=device)

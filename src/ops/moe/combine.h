@@ -54,28 +54,29 @@ struct CombineBackwardPlan {
 // The table turned around: the entries that name each row, in ascending order, which fixes the
 // order of a row's sum. A GPU lists only the rows that several entries share.
 struct Inverse {
-  enum Counter : uint8_t {
-    kAnyShared,  // whether any row has several entries
-    kListed,     // how much of `entries` has been given out
-    kPartsDrawn,
-    kPartsDone,
-    kCounters,
+  // What a GPU's blocks tell each other.
+  struct Notes {
+    uint64_t rivals;  // two entries that share a row, if any do
+    struct {
+      int32_t listed;  // how much of `entries` has been given out
+      int32_t parts_drawn;
+      int32_t parts_done;
+    } progress;
   };
 
-  int32_t* counts;     // [rows], then the counters
+  int32_t* counts;     // [rows]
   int32_t* ends;       // [rows]: where each row's list ends
   int32_t* entries;    // the lists
   int32_t* unordered;  // the lists, as a GPU first fills them
-  int64_t row_count;
+  Notes* notes;
 
   Inverse(WorkspaceCutter& workspace, int64_t rows, int64_t table_entries)
-      : counts(workspace.take<int32_t>(rows + kCounters)),
+      : counts(workspace.take<int32_t>(rows)),
         ends(workspace.take<int32_t>(rows)),
         entries(workspace.take<int32_t>(table_entries)),
         unordered(workspace.take<int32_t>(table_entries)),
-        row_count(rows) {}
+        notes(workspace.take<Notes>(1)) {}
 
-  SEAMOPS_INLINE int32_t* counter(Counter which) const { return counts + row_count + which; }
   SEAMOPS_INLINE int32_t start(int64_t row) const { return ends[row] - counts[row]; }
 };
 
@@ -87,11 +88,6 @@ void combine_backward_on_cpu(const CombineBackwardPlan& plan, const Inverse& inv
 
 // combine.cu
 void launch_combine(const CombinePlan& plan, const runtime::Stream& stream, FaultSink faults);
-
-// inverse.cu. Between the two, the caller counts each row's entries and sets kAnyShared.
-void launch_clear_counts(const Table& table, const Inverse& inverse, const runtime::Stream& stream);
-void launch_list_shared_rows(const Table& table, const Inverse& inverse,
-                             const runtime::Stream& stream);
 
 // combine_backward.cu
 void launch_combine_backward(const CombineBackwardPlan& plan, const Inverse& inverse,

@@ -1,10 +1,15 @@
 // A crew of lanes takes one entry along its whole row: it reads the token's gradient, which its
 // neighbours share in cache, and the row, for the score's gradient, and writes the row's gradient
-// as if no other entry named that row. A last kernel writes the rows that several name, or none.
-#include "ops/moe/terms.cuh"
+// as if no other entry named that row. other_rows.cu then writes those that several name, or none.
+#include "gpu/fault.cuh"
+#include "gpu/pieces.cuh"
+#include "gpu/tasks.cuh"
+#include "ops/moe/inverse.cuh"
 
 namespace seamops::moe {
 namespace {
+
+using gpu::kWarp;
 
 constexpr int kUnroll = 4;
 constexpr int kSmallCrew = 4;  // for rows that would leave a warp's lanes idle
@@ -48,22 +53,24 @@ SEAMOPS_DEVICE float walk_row(const CombineBackwardPlan& plan, int64_t t, int64_
 }
 
 // A warp reads `task_entries` entries, one in a lane, and deals those that name a row to its crews.
+// The first few warps make the claims for other_rows.cu instead.
 template <class T, int kCount, int kCrew>
-__global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads, kCrew == kWarp ? 8 : 6) void entry_gradients(
-    const SEAMOPS_GRID_CONSTANT CombineBackwardPlan plan, Inverse inverse, Divisor table_width,
-    int task_entries, int64_t tasks, const SEAMOPS_GRID_CONSTANT FaultSink faults) {
+__global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads, kCrew == kWarp ? 7 : 6) void entry_gradients(
+    const SEAMOPS_GRID_CONSTANT CombineBackwardPlan plan,
+    const SEAMOPS_GRID_CONSTANT Inverter inverter, int task_entries, int64_t claim_tasks,
+    int64_t tasks, const SEAMOPS_GRID_CONSTANT FaultSink faults) {
   const Table& table = plan.table;
   gpu::await_predecessor();
   gpu::with_own_task(tasks, [&](int64_t task) {
-    const int64_t entry = task * task_entries + gpu::lane();
+    if (task < claim_tasks) return inverter.claim(static_cast<int32_t>(task * kWarp + gpu::lane()));
+    const int64_t entry = (task - claim_tasks) * task_entries + gpu::lane();
     const bool present = gpu::lane() < task_entries && entry < table.entries();
-    const auto [t, j] = table_width.divide(present ? entry : 0);
+    const auto [t, j] = inverter.token_and_column(present ? entry : 0);
     const FetchedIndex fetched = present ? table.rows.fetch_index(t, j) : FetchedIndex(-1);
     const float weight = present ? plan.scale * table.score(t, j) : 0;
     const int64_t row = fetched.value();
     if (const Fault fault = table.fault_of(t, j, row)) gpu::record(faults, fault);
     const bool live = table.is_row(row);
-    const int32_t earlier = live && plan.grad_rows ? atomicAdd(&inverse.counts[row], 1) : 0;
 
     float score_gradient = 0;
     for (uint32_t lanes = vendor::ballot(live); lanes != 0;) {
@@ -80,78 +87,43 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads, kCrew == kWarp ? 8 : 6) void
       const float own_dot = vendor::shuffle(dot, gpu::rank_among(waiting) * kCrew);
       if (((waiting ^ lanes) >> gpu::lane() & 1) != 0) score_gradient = plan.scale * own_dot;
     }
-    if (earlier == 1) *inverse.counter(Inverse::kAnyShared) = 1;
     if (present && plan.grad_scores) {
       store_float(plan.grad_scores.at(t, j), plan.grad_scores.dtype, score_gradient);
     }
   });
 }
 
-// A warp looks at 32 rows, which are far apart since the busy ones tend to be neighbours.
-template <class T, int kCount>
-__global__ __launch_bounds__(gpu::kTaskThreads) void row_gradients(
-    const SEAMOPS_GRID_CONSTANT CombineBackwardPlan plan, Inverse inverse, gpu::Spans spans,
-    Divisor table_width) {
-  using Step = Sums<T, kCount, 2>;
-  const int64_t groups = ceil_div<int64_t>(plan.table.row_count, kWarp);
-  gpu::await_predecessor();
-  gpu::with_own_task(spans.tasks(groups), [&](int64_t task) {
-    const gpu::Span span = spans[task];
-    const int64_t own_row = gpu::lane() * groups + span.row;
-    const int32_t own_count = own_row < plan.table.row_count ? inverse.counts[own_row] : 1;
-    const int32_t own_start = own_count > 1 ? inverse.start(own_row) : 0;
-    for (uint32_t lanes = vendor::ballot(own_count != 1); lanes != 0;) {
-      const int from = gpu::take_first(lanes);
-      const int32_t count = vendor::shuffle(own_count, from);
-      const int32_t* const entries = inverse.entries + vendor::shuffle(own_start, from);
-      for (int done = 0; done < span.count; done += Step::kStep) {
-        Step sums(span, done);
-        for (int64_t i = gpu::lane(); i - gpu::lane() < count; i += kWarp) {
-          const auto [t, j] = table_width.divide(i < count ? entries[i] : 0);
-          const float weight = plan.scale * plan.table.score(t, j);
-          sums.template add<4>(Terms(vendor::ballot(i < count), t * plan.grad.stride[0], weight),
-                               plan.grad);
-        }
-        sums.store(plan.grad_rows, from * groups + span.row);
-      }
-    }
-  });
-}
-
 template <class T, int kCount, int kCrew>
-void launch_entry_gradients(const CombineBackwardPlan& plan, const Inverse& inverse,
+void launch_entry_gradients(const CombineBackwardPlan& plan, const Inverter& inverter,
                             const runtime::Stream& stream, FaultSink faults) {
   // Enough entries that each crew is likely to get a row, when most of a wide table names none.
   const Table& table = plan.table;
   const int64_t sparsity =
       greater<int64_t>(table.entries() / greater<int64_t>(table.row_count, 1), 1);
   const auto task_entries = static_cast<int>(lesser<int64_t>(kWarp / kCrew * sparsity, kWarp));
-  const int64_t tasks = ceil_div<int64_t>(table.entries(), task_entries);
+  // In whole blocks, so that a token's entries still share one.
+  const int64_t claim_tasks =
+      plan.grad_rows ? ceil_div<int64_t>(table.entries(), gpu::kTaskThreads) * gpu::kTaskWarps : 0;
+  const int64_t tasks = claim_tasks + ceil_div<int64_t>(table.entries(), task_entries);
   gpu::launch(entry_gradients<T, kCount, kCrew>, gpu::grid_for_tasks(tasks, stream), stream, plan,
-              inverse, Divisor(greater(table.width, 1)), task_entries, tasks, faults);
+              inverter, task_entries, claim_tasks, tasks, faults);
 }
 
 }  // namespace
 
 void launch_combine_backward(const CombineBackwardPlan& plan, const Inverse& inverse,
                              const runtime::Stream& stream, FaultSink faults) {
-  const Table& table = plan.table;
+  const Inverter inverter(plan.table, inverse);
   const int widest =
       gpu::widest_piece(plan.grad.dtype, plan.width, plan.grad, plan.rows, plan.grad_rows);
   gpu::with_float_piece(plan.grad.dtype, widest, [&]<class T, int kCount>() {
-    if (plan.grad_rows) launch_clear_counts(table, inverse, stream);
     // By the width alone, so that a token's bits do not depend on its batch.
     const auto launch = plan.width / kCount < kUnroll * kWarp
                             ? launch_entry_gradients<T, kCount, kSmallCrew>
                             : launch_entry_gradients<T, kCount, kWarp>;
-    launch(plan, inverse, stream, faults);
-    if (!plan.grad_rows) return;
-    launch_list_shared_rows(table, inverse, stream);
-    const gpu::Spans spans(plan.width / kCount, 4 * kWarp);
-    const int64_t tasks = spans.tasks(ceil_div<int64_t>(table.row_count, kWarp));
-    gpu::launch(row_gradients<T, kCount>, gpu::grid_for_tasks(tasks, stream), stream, plan, inverse,
-                spans, Divisor(greater(table.width, 1)));
+    launch(plan, inverter, stream, faults);
   });
+  if (plan.grad_rows) launch_other_rows(plan, inverter, widest, stream);
 }
 
 }  // namespace seamops::moe
