@@ -75,7 +75,8 @@ template <>
 void dispatch_on_cpu<kIsa>(const DispatchPlan& plan) {
   if (plan.width == 0) return;
   const int64_t row_bytes = plan.width * size_of(plan.x.dtype);
-  parallel_for(plan.tokens, plan.top_k * row_bytes, [&](int64_t begin, int64_t end) {
+  const int64_t token_bytes = lesser<int64_t>(plan.top_k, 8) * row_bytes;  // kept from overflowing
+  parallel_for(plan.tokens, token_bytes, [&](int64_t begin, int64_t end) {
     for (int64_t t = begin; t < end; ++t) dispatch_token(plan, t);
   });
   parallel_for_interleaved(plan.rows(), row_bytes, [&](int64_t row) {
