@@ -40,6 +40,12 @@ if(backend STREQUAL "CUDA")
   set(SEAMOPS_VENDOR_ROOT "${CUDAToolkit_LIBRARY_DIR}/..")
   target_compile_options(seamops_options INTERFACE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;$<$<BOOL:${SEAMOPS_WERROR}>:-Werror=all-warnings>>")
+  # wgmma exists only in sm_90a, which a Hopper card prefers where it is given both.
+  if("${CMAKE_CUDA_ARCHITECTURES}" MATCHES "(^|;)90(-real)?(;|$)"
+     AND NOT "${CMAKE_CUDA_ARCHITECTURES}" MATCHES "90a")
+    set_source_files_properties(src/ops/attention/rotating.cu
+      PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+  endif()
 elseif(backend STREQUAL "HIP")
   enable_language(HIP)
   set(SEAMOPS_VENDOR_ROOT "${CMAKE_HIP_COMPILER_ROCM_ROOT}")

@@ -184,3 +184,11 @@ def test_batches_large_enough_for_long_runs_of_heads(width, q_heads, kv_heads, d
         k=store,
     )
     verify(case.arguments("cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_rotations_with_more_runs_than_a_warp_prepares_at_once(width, dtype):
+    case = Case(50_001, 3, 1, width, dtype=dtype, rotation=True, positions="requests")
+    verify(case.arguments("cuda"))

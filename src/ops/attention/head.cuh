@@ -31,6 +31,13 @@ struct Columns {
   }
 };
 
+// A lane's share of a head, which is still to be multiplied by `factor`.
+template <int kCount = kChunk>
+struct Head {
+  Floats<kCount> x[2];
+  float factor = 1;
+};
+
 // A lane's places in shared memory for the heads of its run.
 template <class T, int kCount = kChunk>
 struct Stage {
@@ -55,9 +62,9 @@ struct Stage {
     }
   }
 
-  SEAMOPS_DEVICE void read(int i, Floats<kCount> (&x)[2]) const {
-#pragma unroll
-    for (int c = 0; c < 2; ++c) x[c] = gpu::unpack(gpu::load<T, kCount>(at(i, c)));
+  SEAMOPS_DEVICE Head<kCount> read(int i) const {
+    return {
+        {gpu::unpack(gpu::load<T, kCount>(at(i, 0))), gpu::unpack(gpu::load<T, kCount>(at(i, 1)))}};
   }
 };
 
@@ -159,28 +166,24 @@ class HeadTransform {
     });
   }
 
-  // Returns the factor that the head is still to be multiplied by.
-  SEAMOPS_DEVICE float apply(Floats<kCount> (&x)[2]) const {
-    float factor = norm_before_ ? inverse_rms(x) : 1;
-    if (__builtin_expect(factor == 0, 0)) {  // from an Inf, with which it does not commute
-      x[0] *= 0;
-      x[1] *= 0;
-    }
+  // Heads that are given together share the branches, and overlap their reductions.
+  template <class... Heads>
+  SEAMOPS_DEVICE void apply(Heads&... heads) const {
+    if (norm_before_) ((heads.factor = inverse_rms(heads.x)), ...);
+    if (__builtin_expect(((heads.factor == 0) || ...), 0)) (apply_zero_factor(heads), ...);
     for_each_pair([&](int /*pair*/, auto first, auto second) {
-      const float from_first = first(x) * second(partners_);
-      first(x) = fmaf(first(x), first(own_), second(x) * first(partners_));
-      second(x) = fmaf(second(x), second(own_), from_first);
+      const auto turn = [&](Floats<kCount>(&x)[2]) {
+        const float from_first = first(x) * second(partners_);
+        first(x) = fmaf(first(x), first(own_), second(x) * first(partners_));
+        second(x) = fmaf(second(x), second(own_), from_first);
+      };
+      (turn(heads.x), ...);
     });
-    if (__builtin_expect(!columns_.turns && norm_before_, 0)) {
-#pragma unroll
-      for (int i = 0; i < 2 * kCount; ++i)
-        x[i / kCount][i % kCount] *= own_[i / kCount][i % kCount];
-    }
+    if (__builtin_expect(!columns_.turns && norm_before_, 0)) (weigh(heads.x), ...);
     if (__builtin_expect(norm_after_, 0)) {
-      factor = inverse_rms(x);
-      Gamma(part_, columns_).multiply(plan_, part_, x);
+      ((heads.factor = inverse_rms(heads.x)), ...);
+      (Gamma(part_, columns_).multiply(plan_, part_, heads.x), ...);
     }
-    return factor;
   }
 
  private:
@@ -199,6 +202,18 @@ class HeadTransform {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) body(i, element(i), element(kCount + i));
     }
+  }
+
+  // It comes from an Inf, and so does not commute with RoPE.
+  static SEAMOPS_DEVICE void apply_zero_factor(Head<kCount>& head) {
+    if (head.factor != 0) return;
+    head.x[0] *= 0;
+    head.x[1] *= 0;
+  }
+
+  SEAMOPS_DEVICE void weigh(Floats<kCount> (&x)[2]) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kCount; ++i) x[i / kCount][i % kCount] *= own_[i / kCount][i % kCount];
   }
 
   SEAMOPS_DEVICE float inverse_rms(const Floats<kCount> (&x)[2]) const {

@@ -1,7 +1,10 @@
 // The kernel with a dense rotation, for 16-bit heads of 64, 128 or 256. Blocks stay resident with
-// the matrix in shared memory, and take turns at the work. A warp's runs go through norm and RoPE
-// as in streaming.cu, back into their stage as 16-bit values, and from there all at once through
-// the tensor cores, after which each four lanes hold some whole heads to store.
+// the matrix in shared memory, and each warpgroup takes a range of the tiling's blocks. A warp
+// works in *steps* of 16 heads: through norm and RoPE as in streaming.cu, back into their stage as
+// 16-bit values, and through the tensor cores. Each four lanes then hold two whole heads, and store
+// them while the next step loads.
+#include <bit>
+
 #include "gpu/tensor_core.cuh"
 #include "ops/attention/kernels.cuh"
 #include "ops/attention/streaming.cuh"
@@ -9,193 +12,272 @@
 namespace seamops::attention {
 namespace {
 
-constexpr int kTile = 16;
-constexpr int kRunLength = 8;  // whatever the width, this makes 128 sums a lane
-
-template <int kWidth>
-struct Layout {
-  static constexpr int kThreads = kWidth == 256 ? 256 : 384;
-  static constexpr int kLanes = kWidth / (2 * kChunk);
-  static constexpr int kGroups = kThreads / kLanes;
-  static constexpr int kQuads = kLanes / 4;  // quad j of a group gets heads j, j + kQuads, ...
-  static constexpr int kQuadHeads = kRunLength / kQuads;
-  // The padding spreads the eight rows that one load reads over the banks.
-  static constexpr int kPitch = 2 * kWidth + 16;
-  static constexpr int kGroupPitch = kRunLength * kPitch + kQuads * 16;
-  static constexpr int kMatrixBytes = kWidth * kPitch;
-  static constexpr int kSharedBytes = kMatrixBytes + kGroups * kGroupPitch;
+// A run, made ready ahead of its turn. There are no registers to spare for it.
+struct Job {
+  Token token;
+  const char* source;
+  int64_t source_step;
+  int heads_left;  // of the part, from the run's first
+  int head_step;
 };
 
-// The tensor cores give a lane two columns of every eight. So within each 32 columns, pairs are
-// stored transposed, 4 by 4, and a lane ends up with a chunk of eight consecutive results.
+// One warp's shared memory. A deeper stage is slower: it takes the cache that the angles come from.
 template <class T, int kWidth>
-SEAMOPS_DEVICE void stage_matrix(const View<2>& matrix, char* shared) {
-  constexpr int kPairs = kWidth / 2;
-  with_activation_type(matrix.dtype, [&]<class Given>(Given) {
-#pragma unroll 8
-    for (int i = static_cast<int>(threadIdx.x); i < kWidth * kPairs;
-         i += Layout<kWidth>::kThreads) {
-      const int row = i / kPairs;
-      const int pair = i % kPairs;
-      const int place = pair / 16 * 16 + pair % 4 * 4 + pair / 4 % 4;
-      element_at<uint32_t>(shared + row * Layout<kWidth>::kPitch + place * 4) =
-          gpu::pack_pair<T>(gpu::widen(element_at<Given>(matrix.at(row, 2 * pair))),
-                            gpu::widen(element_at<Given>(matrix.at(row, 2 * pair + 1))));
-    }
-  });
+struct WarpMemory {
+  static constexpr int kLanes = kWidth / (2 * kChunk);
+  static constexpr int kGroups = gpu::kWarp / kLanes;
+  static constexpr int kStep = gpu::kTileRows / kGroups;  // a group's heads in a step
+  static constexpr int kQuads = kLanes / 4;  // quad j of a group stores heads j and j + kQuads
+
+  // The last 16 bytes spread the eight rows that one load reads over the banks.
+  struct alignas(16) Row {
+    char head[kWidth * sizeof(T)];
+    float factor;
+  };
+
+  Row rows[kStep][kGroups];
+  Job jobs[kGroups][kLanes];  // each group's next runs
+
+  static SEAMOPS_DEVICE int group() { return gpu::lane() / kLanes; }
+  static SEAMOPS_DEVICE int rank() { return gpu::lane() % kLanes; }
+
+  SEAMOPS_DEVICE Row& row(int head) { return rows[head][group()]; }
+
+  SEAMOPS_DEVICE Job& job(unsigned i) { return jobs[group()][i]; }
+
+  SEAMOPS_DEVICE Stage<T> stage(const int (&columns)[2]) {
+    return {{row(0).head + columns[0] * sizeof(T), row(0).head + columns[1] * sizeof(T)},
+            sizeof(rows[0])};
+  }
+
+  // Quad q gets rows q and q + 8 of the product, so those are heads of its own group, whose
+  // destination it knows.
+  SEAMOPS_DEVICE const char* tile_row(int index) const {
+    const int quad = index % 8;
+    return rows[quad % kQuads + index / 8 * kQuads][quad / kQuads].head;
+  }
+};
+
+// A warpgroup's share of the tiling. Neighbouring blocks are of different parts and costs, so a
+// range is a fairer share than every nth.
+template <int kLanes>
+class Share {
+ public:
+  static constexpr int kGroups = gpu::kWarpgroup / kLanes;
+
+  SEAMOPS_DEVICE explicit Share(const Tiling& tiling) : tiling_(tiling) {
+    const auto blocks = static_cast<uint32_t>(tiling.blocks());
+    const uint32_t shares = blockDim.x / gpu::kWarpgroup * gridDim.x;
+    const uint32_t index = gpu::warp() / (gpu::kWarpgroup / gpu::kWarp) * gridDim.x + blockIdx.x;
+    first_ = blocks / shares * index + lesser(index, blocks % shares);
+    size_ = blocks / shares + (index < blocks % shares ? 1 : 0);
+  }
+
+  SEAMOPS_DEVICE uint32_t size() const { return size_; }
+
+  SEAMOPS_DEVICE Run run(uint32_t i) const {
+    return tiling_.run(first_ + i, threadIdx.x % gpu::kWarpgroup / kLanes, kGroups);
+  }
+
+ private:
+  const Tiling& tiling_;
+  uint32_t first_;
+  uint32_t size_;
+};
+
+// Locating a token is a chain of loads, so each lane of a group does it for a different run.
+template <class Memory>
+SEAMOPS_DEVICE void prepare_jobs(const Plan& plan, const Share<Memory::kLanes>& share,
+                                 uint32_t first, Memory& memory) {
+  const uint32_t i = first + Memory::rank();
+  const Run run = share.run(i);  // past the share's end, it still has a valid token
+  const Part& part = plan.parts[run.part];
+  vendor::sync_wave();
+  memory.job(Memory::rank()) = {
+      .token = plan.tokens.locate(run.token),
+      .source = part.source.at(run.token, run.first_head),
+      .source_step = run.head_step * part.source.stride[1],
+      .heads_left = i < share.size() ? part.heads - run.first_head : 0,
+      .head_step = run.head_step,
+  };
+  vendor::sync_wave();
 }
 
-// The warp's staged heads times the matrix. A quad gets rows q and q + 8 of each tile, so those are
-// taken from its own lane group's run, whose destination it knows.
-template <class T, int kWidth, class L = Layout<kWidth>>
-SEAMOPS_DEVICE void multiply(const char* matrix, Floats<> (&result)[L::kQuadHeads][kWidth / 32]) {
-  constexpr int kTiles = L::kQuadHeads / 2;
-  const unsigned row = threadIdx.x % kTile;
-  const unsigned quad = threadIdx.x / 32 * 8 + row % 8;
-  const unsigned column_bytes = threadIdx.x / kTile % 2 * 16;
-  const char* left_rows = matrix + L::kMatrixBytes + quad / L::kQuads * L::kGroupPitch +
-                          (quad % L::kQuads + row / 8 * L::kQuads) * L::kPitch + column_bytes;
-  const char* right_rows = matrix + row * L::kPitch + column_bytes;
+// Asks for a step, from the job's head `first` on.
+template <class T, int kWidth>
+SEAMOPS_DEVICE void start_loading(const Job& job, int first, WarpMemory<T, kWidth>& memory) {
+  const int column = memory.rank() * kChunk;
+  const Stage<T> stage = memory.stage({column, column + kWidth / 2});
+  const int64_t step = job.source_step;
+  const char* source = job.source + first * step + column * sizeof(T);
+  const int head_step = job.head_step;
+  const int heads_left = job.heads_left - first * head_step;
+  vendor::sync_wave();
+#pragma unroll
+  for (int i = 0; i < memory.kStep; ++i, source += step) {
+    if (i * head_step >= heads_left) continue;
+    gpu::start_copy<16>(stage.at(i, 0), source);
+    gpu::start_copy<16>(stage.at(i, 1), source + kWidth / 2 * sizeof(T));
+  }
+}
+
+// Calls `body(release)` for each step of a job's run, once it is in the stage. `release()` gives
+// the stage to the step after, which may be the next job's first.
+template <class Memory, class Body>
+SEAMOPS_DEVICE void for_each_step(const Run& run, unsigned job, Memory& memory, Body body) {
 #pragma unroll 1
-  for (int k = 0; k < kWidth; k += kTile) {
-    gpu::Tile left[kTiles];
-#pragma unroll
-    for (int m = 0; m < kTiles; ++m) {
-      left[m] = gpu::load_tile<false>(left_rows + 2 * m * L::kQuads * L::kPitch + 2 * k);
-    }
-#pragma unroll
-    for (int n = 0; n < kWidth; n += kTile) {
-      const gpu::Tile right = gpu::load_tile<true>(right_rows + k * L::kPitch + 2 * n);
-#pragma unroll
-      for (int i = 0; i < 2 * kTiles; ++i) {
-        const int m = i / 2;
-        const int half = i % 2;
-        const int element = n % 32 / 4 + 2 * half;
-        gpu::multiply_add<T>(left[m], right, half, &result[2 * m][n / 32][element],
-                             &result[2 * m + 1][n / 32][element]);
-      }
-    }
+  for (int next = Memory::kStep; next < run.length + Memory::kStep; next += Memory::kStep) {
+    gpu::await_copies();
+    vendor::sync_wave();
+    body([&] {
+      const bool last = next >= run.length;
+      start_loading(memory.job(last ? job + 1 : job), last ? 0 : next, memory);
+    });
   }
 }
 
 // RoPE or gamma can take a head past fp16's range, and a rotation would spread that Inf over all of
-// it. So such a head is staged over a scale, which waits in the padding after it.
-template <class T>
-constexpr bool kStagesScales = std::is_same_v<T, Float16>;
-
-template <int kWidth>
-SEAMOPS_DEVICE float& staged_scale(char* heads, int i) {
-  return element_at<float>(heads + i * Layout<kWidth>::kPitch + 2 * kWidth);
-}
-
+// it. So an fp16 head is multiplied out now, but for a factor that keeps it in range.
 template <int kLanes>
-SEAMOPS_DEVICE float scale_to_fit_fp16(const Floats<> (&x)[2], float factor) {
-  const float amax = factor * gpu::group_largest_magnitude<kLanes>(gpu::larger_magnitude(
-                                  x[0].largest_magnitude(), x[1].largest_magnitude()));
-  return amax > 65504 ? fminf(amax * 0x1p-15F, 0x1p113F) : 1;  // finite, so that an Inf stays one
+SEAMOPS_DEVICE void fit_to_fp16(Head<>& head) {
+  const float amax =
+      head.factor * gpu::group_largest_magnitude<kLanes>(gpu::larger_magnitude(
+                        head.x[0].largest_magnitude(), head.x[1].largest_magnitude()));
+  const float kept = amax > 65504 ? fminf(amax * 0x1p-15F, 0x1p113F) : 1;  // finite: Inf stays Inf
+  for (Floats<>& x : head.x) x *= head.factor * gpu::reciprocal_of_normal(kept);
+  head.factor = kept;
 }
 
-// Leaves the run in its stage, after norm and RoPE.
-template <class T, int kWidth, int kLanes = Layout<kWidth>::kLanes>
-SEAMOPS_DEVICE void transform_run(const Plan& plan, const Run& run, const Token& token,
-                                  const Columns<>& columns, const Stage<T>& stage, char* heads) {
-  const Part& part = plan.parts[run.part];
-  const Gamma gamma(part, columns);
-  const HeadTransform transform(plan, part, columns, gamma, Angles(plan, columns, token),
-                                gpu::LaneGroup<kLanes>());
-  gpu::await_copies();
-#pragma unroll 1
-  for (int i = 0; i < run.length; ++i) {
-    Floats<> x[2];
-    stage.read(i, x);
-    float factor = transform.apply(x);
-    if constexpr (kStagesScales<T>) {
-      const float scale = scale_to_fit_fp16<kLanes>(x, factor);
-      if (threadIdx.x % kLanes == 0) staged_scale<kWidth>(heads, i) = scale;
-      factor *= gpu::reciprocal_of_normal(scale);
-    }
+// Leaves the step in its stage, after norm and RoPE. The factors wait until after the rotation.
+template <class T, int kWidth, int kLanes>
+SEAMOPS_DEVICE void transform_step(const HeadTransform<kLanes, kChunk>& transform,
+                                   const Columns<>& columns, WarpMemory<T, kWidth>& memory) {
+  const Stage<T> stage = memory.stage(columns.first);
+  const auto put_back = [&](int i, Head<>& head) {
+    if constexpr (std::is_same_v<T, Float16>) fit_to_fp16<kLanes>(head);
+    if (memory.rank() == 0) memory.row(i).factor = head.factor;
 #pragma unroll
-    for (int c = 0; c < 2; ++c) {
-      x[c] *= factor;
-      gpu::store(stage.at(i, c), gpu::pack<T>(x[c]));
-    }
+    for (int c = 0; c < 2; ++c) gpu::store(stage.at(i, c), gpu::pack<T>(head.x[c]));
+  };
+#pragma unroll 2
+  for (int i = 0; i < memory.kStep; i += 2) {  // more heads at once would spill
+    Head<> first = stage.read(i);
+    Head<> second = stage.read(i + 1);
+    transform.apply(first, second);
+    put_back(i, first);
+    put_back(i + 1, second);
   }
   vendor::sync_wave();
 }
 
-template <class T, int kWidth>
-SEAMOPS_DEVICE void rotate_and_write(const Part& part, const Run& run, Place place, char* heads) {
-  using L = Layout<kWidth>;
-  constexpr int kChunks = kWidth / 32;
-  Floats<> rotated[L::kQuadHeads][kChunks] = {};
-  multiply<T, kWidth>(gpu::shared_memory(), rotated);
-
-  const int lane = static_cast<int>(threadIdx.x % L::kLanes);
-  int columns[kChunks];
+template <class T, int kWidth, class Memory = WarpMemory<T, kWidth>>
+SEAMOPS_DEVICE void rotate_run(const Plan& plan, const Run& run, Place place, unsigned job,
+                               WarpMemory<T, kWidth>& memory) {
+  using Matrix = gpu::SquareMatrix<T, kWidth>;
+  const Part& part = plan.parts[run.part];
+  const Columns<> columns(plan, part, Memory::rank());
+  const Gamma gamma(part, columns);
+  const Angles angles(plan, columns, memory.job(job).token);
+  const int quad = Memory::rank() / 4;
+  int rotated_columns[Matrix::kChunks];
 #pragma unroll
-  for (int c = 0; c < kChunks; ++c) columns[c] = 32 * c + lane % 4 * kChunk;
-  HeadWriter<T, 4, kChunks> writer(part, place, run.head(lane / 4), L::kQuads * run.head_step,
-                                   columns, true);
-  with_scaling(part.scaling, [&](auto scaling) {
+  for (int c = 0; c < Matrix::kChunks; ++c) rotated_columns[c] = Matrix::first_column(c);
+  HeadWriter<T, 4, Matrix::kChunks> writer(part, place, run.head(quad),
+                                           Memory::kQuads * run.head_step, rotated_columns, true);
+  const HeadTransform transform(plan, part, columns, gamma, angles,
+                                gpu::LaneGroup<Memory::kLanes>());
+  for_each_step(run, job, memory, [&](auto release) {
+    transform_step(transform, columns, memory);
+    typename Matrix::Product rotated = {};
+    Matrix(gpu::shared_memory()).multiply(memory.tile_row(gpu::lane() % gpu::kTileRows), rotated);
+    const float factors[] = {memory.row(quad).factor, memory.row(quad + Memory::kQuads).factor};
+    release();
+    with_scaling(part.scaling, [&](auto scaling) {
 #pragma unroll
-    for (int h = 0; h < L::kQuadHeads; ++h) {
-      const float scale =
-          kStagesScales<T> ? staged_scale<kWidth>(heads, lane / 4 + h * L::kQuads) : 1;
-      writer.template write<scaling>(rotated[h], scale);
-    }
+      for (int h = 0; h < 2; ++h) writer.template write<scaling>(rotated[h], factors[h]);
+    });
   });
 }
 
+// For V.
+template <class T, int kWidth, class Memory = WarpMemory<T, kWidth>>
+SEAMOPS_DEVICE void write_run(const Plan& plan, const Run& run, Place place, unsigned job,
+                              WarpMemory<T, kWidth>& memory) {
+  const Part& part = plan.parts[run.part];
+  const Columns<> columns(plan, part, Memory::rank());
+  HeadWriter<T, Memory::kLanes, 2> writer(part, place, run.first_head, run.head_step, columns.first,
+                                          true);
+  for_each_step(run, job, memory, [&](auto release) {
+    write_staged(part, Memory::kStep, memory.stage(columns.first), writer, [](auto& /*head*/) {});
+    release();
+  });
+}
+
+// As many as have the registers for a step's sums.
+template <int kWidth>
+constexpr int kMostThreads = kWidth == 256 ? 256 : 512;
+
 template <class T, int kWidth>
-__global__ SEAMOPS_LAUNCH_BOUNDS(Layout<kWidth>::kThreads,
+__global__ SEAMOPS_LAUNCH_BOUNDS(kMostThreads<kWidth>,
                                  1) void rotating_prologue(const SEAMOPS_GRID_CONSTANT Plan plan,
                                                            const
                                                            SEAMOPS_GRID_CONSTANT Tiling tiling,
                                                            FaultSink faults) {
-  using L = Layout<kWidth>;
-  const unsigned group = threadIdx.x / L::kLanes;
-  char* const heads = gpu::shared_memory() + L::kMatrixBytes + group * L::kGroupPitch;
+  using Matrix = gpu::SquareMatrix<T, kWidth>;
+  using Memory = WarpMemory<T, kWidth>;
+  Memory& memory = reinterpret_cast<Memory*>(gpu::shared_memory() + Matrix::kBytes)[gpu::warp()];
+  const Share<Memory::kLanes> share(tiling);
   gpu::await_predecessor();
-  stage_matrix<T, kWidth>(plan.rotation, gpu::shared_memory());
+  Matrix(gpu::shared_memory()).load(plan.rotation);
+  prepare_jobs(plan, share, 0, memory);
+  start_loading(memory.job(0), 0, memory);
   __syncthreads();
 
 #pragma unroll 1
-  for (uint32_t block = blockIdx.x; block < tiling.blocks(); block += gridDim.x) {
-    const Run run = tiling.run(block, group, L::kGroups);
-    const Part& part = plan.parts[run.part];
-    const Columns<> columns(plan, part, threadIdx.x % L::kLanes);
-    const Stage<T> stage{{heads + 2 * columns.first[0], heads + 2 * columns.first[1]}, L::kPitch};
-    const Token token = plan.tokens.locate(run.token);
-    stage.start_loading(part, run, columns);
-    const Place place = tiling.place_of(part, run.token, token);
-    if (part.gets_rotation) {
-      transform_run<T, kWidth>(plan, run, token, columns, stage, heads);
-      rotate_and_write<T, kWidth>(part, run, place, heads);
-    } else {
-      HeadWriter<T, L::kLanes, 2> writer(part, place, run.first_head, run.head_step, columns.first,
-                                         columns.active);
-      write_run(part, run, stage, writer, [](Floats<>(& /*x*/)[2]) { return 1.0F; });
+  for (uint32_t i = 0, job = 0; i < share.size(); ++i, ++job) {
+    if (job + 1 == Memory::kLanes) {  // a job needs the next one beside it
+      prepare_jobs(plan, share, i, memory);
+      job = 0;
     }
-    vendor::sync_wave();
+    const Run run = share.run(i);
+    const Place place = tiling.place_of(plan.parts[run.part], run.token, memory.job(job).token);
+    if (plan.parts[run.part].gets_rotation) {
+      rotate_run(plan, run, place, job, memory);
+    } else {
+      write_run(plan, run, place, job, memory);
+    }
   }
   record_faults(plan.tokens, faults, gridDim.x - 1 - blockIdx.x, gridDim.x);
 }
 
+template <class T, int kWidth>
+bool try_launch(const Plan& plan, const runtime::Stream& stream, FaultSink faults) {
+  using Memory = WarpMemory<T, kWidth>;
+  constexpr int kRunsEach = 4;  // at least, or the shares would be uneven
+  constexpr int kLongestRun = 32;
+  const runtime::DeviceProperties& device = runtime::properties(stream.device());
+  const auto shared_bytes = [](int threads) {
+    return gpu::SquareMatrix<T, kWidth>::kBytes + threads / gpu::kWarp * sizeof(Memory);
+  };
+  int threads = kMostThreads<kWidth>;
+  while (threads > 0 && shared_bytes(threads) > device.max_shared_bytes) threads -= gpu::kWarpgroup;
+  if (threads == 0) return false;
+
+  const int64_t groups = int64_t{device.multiprocessors} * threads / Memory::kLanes;
+  const unsigned length = Tiling::run_length(plan, kRunsEach * groups, kLongestRun);
+  const Tiling tiling(plan, Share<Memory::kLanes>::kGroups,
+                      greater(static_cast<int>(std::bit_floor(length)), Memory::kStep));
+  if (tiling.blocks() >= Divisor::kLimit) return false;
+  const gpu::Grid grid{lesser<int64_t>(tiling.blocks(), device.multiprocessors), threads,
+                       shared_bytes(threads)};
+  gpu::launch(rotating_prologue<T, kWidth>, grid, stream, plan, tiling, faults);
+  return true;
+}
+
 template <int kWidth>
 bool try_launch(const Plan& plan, const runtime::Stream& stream, FaultSink faults) {
-  using L = Layout<kWidth>;
-  const runtime::DeviceProperties& device = runtime::properties(stream.device());
-  const int64_t resident_groups = int64_t{device.multiprocessors} * L::kGroups;
-  const Tiling tiling(plan, L::kGroups, Tiling::run_length(plan, resident_groups, kRunLength));
-  if (L::kSharedBytes > device.max_shared_bytes || tiling.blocks() >= Divisor::kLimit) {
-    return false;
-  }
-  const gpu::Grid grid{lesser<int64_t>(tiling.blocks(), device.multiprocessors), L::kThreads,
-                       L::kSharedBytes};
-  const auto kernel = plan.input_type() == DType::bfloat16 ? rotating_prologue<BFloat16, kWidth>
-                                                           : rotating_prologue<Float16, kWidth>;
-  gpu::launch(kernel, grid, stream, plan, tiling, faults);
-  return true;
+  return plan.input_type() == DType::bfloat16 ? try_launch<BFloat16, kWidth>(plan, stream, faults)
+                                              : try_launch<Float16, kWidth>(plan, stream, faults);
 }
 
 }  // namespace

@@ -43,7 +43,8 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(kThreads, kResidentBlocks) void streaming_prolo
                                           run.first_head, run.head_step, columns.first,
                                           columns.active, group);
   const HeadTransform transform(plan, part, columns, gamma, angles, group);
-  write_run(part, run, stage, writer, [&](Floats<kCount>(&x)[2]) { return transform.apply(x); });
+  gpu::await_copies();
+  write_staged(part, run.length, stage, writer, [&](auto& head) { transform.apply(head); });
 }
 
 // A power of two, which reduces faster, unless a warp could hold half as many groups again.

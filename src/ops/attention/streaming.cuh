@@ -6,15 +6,14 @@
 
 namespace seamops::attention {
 
-// Takes the staged heads through `transform`, which returns a factor for each, to the writer. Every
-// lane takes every step, for the shuffles' sake; the writer drops what is not there.
+// Takes `count` staged heads through `transform` to the writer. Every lane takes every step, for
+// the shuffles' sake; the writer drops what is not there.
 template <class T, int kLanes, int kCount, class Transform>
-SEAMOPS_DEVICE void write_run(const Part& part, const Run& run, const Stage<T, kCount>& stage,
-                              HeadWriter<T, kLanes, 2, kCount>& writer, Transform transform) {
-  gpu::await_copies();
+SEAMOPS_DEVICE void write_staged(const Part& part, int count, const Stage<T, kCount>& stage,
+                                 HeadWriter<T, kLanes, 2, kCount>& writer, Transform transform) {
   if (part.is_copy()) {
 #pragma unroll 1
-    for (int i = 0; i < run.length; ++i) {
+    for (int i = 0; i < count; ++i) {
       writer.write_bits(
           {gpu::load<T, kCount>(stage.at(i, 0)), gpu::load<T, kCount>(stage.at(i, 1))});
     }
@@ -22,11 +21,10 @@ SEAMOPS_DEVICE void write_run(const Part& part, const Run& run, const Stage<T, k
   }
   with_scaling(part.scaling, [&](auto scaling) {
 #pragma unroll 1
-    for (int i = 0; i < run.length; ++i) {
-      Floats<kCount> x[2];
-      stage.read(i, x);
-      const float factor = transform(x);
-      writer.template write<scaling>(x, factor);
+    for (int i = 0; i < count; ++i) {
+      Head<kCount> head = stage.read(i);
+      transform(head);
+      writer.template write<scaling>(head.x, head.factor);
     }
   });
 }

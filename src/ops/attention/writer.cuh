@@ -25,7 +25,7 @@ SEAMOPS_DEVICE void with_scaling(Scaling scaling, Body body) {
 template <class T, int kLanes, int kChunks, int kCount = gpu::kChunk>
 class HeadWriter {
  public:
-  using Head = gpu::Floats<kCount>[kChunks];
+  using Chunks = gpu::Floats<kCount>[kChunks];
 
   // Writes the heads `first_head`, then every `head_step`, as far as the part has them. `columns`
   // are where this lane's chunks start; an idle lane is not `active`.
@@ -50,7 +50,7 @@ class HeadWriter {
 
   // Writes x * factor.
   template <Scaling kScaling>
-  SEAMOPS_DEVICE void write(Head& x, float factor) {
+  SEAMOPS_DEVICE void write(Chunks& x, float factor) {
     if constexpr (kScaling == Scaling::per_head) factor *= find_head_scale(x, factor);
     multiply(x, factor);
     if constexpr (kScaling == Scaling::none) {
@@ -73,7 +73,7 @@ class HeadWriter {
  private:
   SEAMOPS_DEVICE bool live() const { return heads_left_ > 0; }
 
-  static SEAMOPS_DEVICE void multiply(Head& x, float factor) {
+  static SEAMOPS_DEVICE void multiply(Chunks& x, float factor) {
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) x[c] *= factor;
   }
@@ -94,7 +94,7 @@ class HeadWriter {
   }
 
   // Stores the scale of x * factor, and returns its reciprocal.
-  SEAMOPS_DEVICE float find_head_scale(const Head& x, float factor) const {
+  SEAMOPS_DEVICE float find_head_scale(const Chunks& x, float factor) const {
     float amax = x[0].largest_magnitude();
 #pragma unroll
     for (int c = 1; c < kChunks; ++c) amax = gpu::larger_magnitude(amax, x[c].largest_magnitude());
@@ -104,7 +104,7 @@ class HeadWriter {
     return gpu::reciprocal_of_normal(scale);
   }
 
-  SEAMOPS_DEVICE void divide_by_block_scales(Head& x) const {
+  SEAMOPS_DEVICE void divide_by_block_scales(Chunks& x) const {
     constexpr int kBlockLanes = kMxBlock / kCount;
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
@@ -116,7 +116,7 @@ class HeadWriter {
     }
   }
 
-  SEAMOPS_DEVICE void divide_by_channel_scales(Head& x) const {
+  SEAMOPS_DEVICE void divide_by_channel_scales(Chunks& x) const {
     if (!live()) return;
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
