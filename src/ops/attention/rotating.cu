@@ -218,11 +218,9 @@ template <int kWidth>
 constexpr int kMostThreads = kWidth == 256 ? 256 : 512;
 
 template <class T, int kWidth>
-__global__ SEAMOPS_LAUNCH_BOUNDS(kMostThreads<kWidth>,
-                                 1) void rotating_prologue(const SEAMOPS_GRID_CONSTANT Plan plan,
-                                                           const
-                                                           SEAMOPS_GRID_CONSTANT Tiling tiling,
-                                                           FaultSink faults) {
+__global__ void SEAMOPS_LAUNCH_BOUNDS(kMostThreads<kWidth>, 1)
+    rotating_prologue(const SEAMOPS_GRID_CONSTANT Plan plan,
+                      const SEAMOPS_GRID_CONSTANT Tiling tiling, FaultSink faults) {
   using Matrix = gpu::SquareMatrix<T, kWidth>;
   using Memory = WarpMemory<T, kWidth>;
   Memory& memory = reinterpret_cast<Memory*>(gpu::shared_memory() + Matrix::kBytes)[gpu::warp()];
