@@ -48,6 +48,7 @@ def held_out_losses(*arguments):
     return [float(loss) for loss in re.findall(r"held-out loss (\S+)", run_python(*arguments))]
 
 
+@pytest.mark.slow
 def test_engram_training_helps(device):
     plain, engram = held_out_losses(
         "examples/train_engram.py", "--steps=40", "--device", device.type
