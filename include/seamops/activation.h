@@ -61,8 +61,8 @@ typedef struct seamops_gated_activation_backward_args {
   double up_offset;
   const seamops_tensor* bias;
   const seamops_tensor* row_expert;
-  const seamops_tensor* grad_x;
-  const seamops_tensor* grad_x_up; /* with x_up, and only then */
+  const seamops_tensor* grad_x;    /* may be exactly x */
+  const seamops_tensor* grad_x_up; /* with x_up, and only then; may be exactly x_up */
   const seamops_tensor* grad_bias; /* optional */
 } seamops_gated_activation_backward_args;
 

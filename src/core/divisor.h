@@ -18,7 +18,7 @@ class Divisor {
     uint32_t remainder;
   };
 
-  explicit Divisor(uint32_t divisor = 1)
+  constexpr explicit Divisor(uint32_t divisor = 1)
       : divisor_(divisor),
         shift_(std::bit_width(divisor - 1)),
         multiplier_(ceil_div<uint64_t>(uint64_t{1} << (31 + shift_), divisor)) {}
@@ -45,8 +45,8 @@ class WideDivisor {
     int64_t remainder;
   };
 
-  WideDivisor() : WideDivisor(1) {}
-  explicit WideDivisor(int64_t divisor)
+  constexpr WideDivisor() : WideDivisor(1) {}
+  constexpr explicit WideDivisor(int64_t divisor)
       : divisor_(greater<int64_t>(divisor, 1)), narrow_(lesser(divisor_, Divisor::kLimit)) {}
 
   SEAMOPS_INLINE int64_t value() const { return divisor_; }

@@ -10,11 +10,12 @@
 namespace seamops {
 
 struct FlatRows {
+  // What rows along one axis need comes first, so that a GPU finds it in one line of its cache.
   View<1> first;  // row 0
   int32_t axes = 0;
-  WideDivisor sizes[SEAMOPS_MAX_RANK];  // innermost first
-  int64_t strides[SEAMOPS_MAX_RANK] = {};
   DType dtype = DType::none;
+  int64_t strides[SEAMOPS_MAX_RANK] = {};  // innermost first
+  WideDivisor sizes[SEAMOPS_MAX_RANK];
 
   static FlatRows of(const View<2>& rows) {
     FlatRows flat;

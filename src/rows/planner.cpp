@@ -1,6 +1,7 @@
 #include "rows/planner.h"
 
 #include <bit>
+#include <utility>
 
 #include "seamops/runtime/device.h"
 
@@ -113,6 +114,16 @@ void Planner::sum_columns(seamops_device device, Weights first, Weights second) 
                             ? ceil_div(rows_each, kRowsOnCpu)
                             : surplus * resident_workers(device, shape_.width) / groups;
   shape_.parts = greater<int64_t>(lesser(parts, rows_each), 1);
+}
+
+void Planner::sum_columns_of_product(seamops_device device, Pair<Weights> factors, float offset,
+                                     Pair<Weights> gradients) {
+  if (!gradients.first) {
+    std::swap(factors.first, factors.second);
+    std::swap(gradients.first, gradients.second);
+  }
+  shape_.product = {factors.first, factors.second, gradients.second, offset};
+  sum_columns(device, gradients.first);
 }
 
 Tensor expect_rows(const Tensor& tensor) {

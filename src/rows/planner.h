@@ -32,6 +32,9 @@ class Planner {
 
   // Call it last, with where the formula's sums down the columns go.
   void sum_columns(seamops_device device, Weights first, Weights second = {});
+  // Where the formula's one sum is the gradient of the product of two weights, each plus `offset`.
+  void sum_columns_of_product(seamops_device device, Pair<Weights> factors, float offset,
+                              Pair<Weights> gradients);
 
  private:
   void expect_vectors(bool are_vectors);

@@ -53,6 +53,24 @@ struct RowShape {
   Weights column_sums[kMostColumnSums];
   int64_t parts = 0;  // of each group; 0 if no sum is wanted
 
+  // Set where the one sum is the gradient of (first + offset) * (second + offset). Each factor's
+  // own is then that sum times the other factor, and the first's goes to `column_sums`.
+  struct {
+    Weights first;
+    Weights second;
+    Weights grad_second;
+    float offset = 0;
+  } product;
+
+  SEAMOPS_INLINE void store_total(int sum, int64_t group, int64_t column, float total) const {
+    const auto store = [&](const Weights& out, const Weights& factor) {
+      const float scale = factor ? factor.float_at(group, column) + product.offset : 1;
+      if (out) store_float(out.at(group, column), out.dtype, total * scale);
+    };
+    store(column_sums[sum], product.second);
+    store(product.grad_second, product.first);
+  }
+
   SEAMOPS_INLINE int64_t summing_workers() const { return parts * groups.value(); }
 
   // In floats, from the workspace's start.
@@ -84,7 +102,14 @@ struct RowPlan {
   // With sums down the columns: how many tensors the formula loads, if their next row is to be
   // staged.
   static constexpr int kStagedLoads = 0;
-  // Whether small batches get a kernel with one slot, which is over sooner.
+  // Whether rows too wide for that get a kernel with twice the slots, even if its registers spill.
+  static constexpr bool kHasWideKernel = false;
+  // Whether the formula calls `sum`, whose fixed order limits the width that a GPU can hold.
+  static constexpr bool kSumsAlongRows = true;
+  // Whether a block asks for a later block's row. That slows a formula with many tensors.
+  static constexpr bool kPrefetches = true;
+  // Whether small batches get a kernel with one slot, which is over sooner. Such a plan also
+  // describes its usual call, as gpu/usual.cuh says.
   static constexpr bool kHasSmallKernel = true;
 
   RowShape shape;

@@ -78,6 +78,8 @@ def test_each_path_with_gradients(device, options, width):
         (136, {"dtype": "float16"}),
         (768, VARIANTS["experts"]),
         (12288, {}),
+        (28672, {}),
+        (28680, {}),
         (16392, VARIANTS["pair"]),
     ],
 )

@@ -21,7 +21,7 @@ def test_any_options(device, name, data):
     row_calls.verify_drawn(data.draw, name, device, options, "x" if name == "quantize" else None)
 
 
-@on_paths("width", PATH_WIDTHS)
+@on_paths("width", [*PATH_WIDTHS, 24584])
 @each_of("store", STORES)
 def test_each_path_of_quantize(device, store, width):
     for dtype in ("bfloat16", "float16"):

@@ -135,7 +135,8 @@ struct Backward : rows::RowOperator<Backward> {
     const Tensor grad_bias = rows::expect_gradient(args.tensor(args.grad_bias), in.bias);
     if (in.up) grad_up.expect_given(" with x_up");
     expect_disjoint({&grad_x, &grad_up, &grad_bias},
-                    {&grad, &in.x, &in.up, &in.bias, &in.row_expert});
+                    {&grad, unless_replaced(in.x, grad_x), unless_replaced(in.up, grad_up),
+                     &in.bias, &in.row_expert});
     plan.grad = in.planner().rows(grad);
     plan.grad_x = in.split(grad_x, grad_up);
     const auto [for_gate, for_up] = in.split(rows::as_weights(grad_bias));

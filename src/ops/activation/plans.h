@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rows/shape.h"
+#include "seamops/activation.h"
 
 namespace seamops::activation {
 
@@ -33,8 +34,16 @@ struct ForwardPlan : ForwardTensors {
 // much.
 struct PlainForwardPlan : ForwardTensors {
   static constexpr bool kReadsGroups = false;
+  static constexpr bool kSumsAlongRows = false;
+  static constexpr int kRegisters = 72;  // so that two rows of 14,336 fit on an SM
 
   ForwardPlan general() const { return {*this}; }
+
+  template <class Usual>
+  SEAMOPS_INLINE void describe(Usual& usual) {
+    usual.takes(x, out);
+    usual.has(activation, SEAMOPS_ACTIVATION_SILU);
+  }
 
   template <class Row>
   SEAMOPS_FORMULA void operator()(Row& row) const;
@@ -51,6 +60,7 @@ struct BackwardPlan : BackwardTensors {
   static constexpr int kColumnSums = kSumsBias ? 2 : 0;
   static constexpr int kSlots = 2;
   static constexpr int kRegisters = kSumsBias ? 128 : 96;
+  static constexpr bool kPrefetches = false;
   static constexpr bool kHasSmallKernel = false;
 
   template <class Row>

@@ -14,10 +14,11 @@ bool moves_in_vectors(const View<kRank>& view, int vector) {
          view.rows_align_to(lesser(vector * size_of(view.dtype), 16));
 }
 
-// These three want a plan that fits_subwarps(), and say no if it is past their own limits. The
+// These four want a plan that fits_subwarps(), and say no if it is past their own limits. The
 // first takes vectors of eight elements or of four, the others of eight.
 bool try_launch_streaming(const Plan& plan, int vector, const runtime::Stream& stream,
                           FaultSink faults);
+bool try_launch_usual(const Plan& plan, const runtime::Stream& stream, FaultSink faults);
 bool try_launch_rotating(const Plan& plan, const runtime::Stream& stream, FaultSink faults);
 bool try_launch_extended(const ExtendedPlan& plan, const runtime::Stream& stream, FaultSink faults);
 

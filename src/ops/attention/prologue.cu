@@ -40,10 +40,11 @@ bool try_launch_on_subwarps(const ExtendedPlan& plan, const runtime::Stream& str
   if (plan.is_extended)
     return !plan.rotation && fits(gpu::kVector) && try_launch_extended(plan, stream, faults);
   if (plan.rotation) return fits(gpu::kVector) && try_launch_rotating(plan, stream, faults);
-  for (const int vector : {gpu::kVector, gpu::kVector / 2}) {
-    if (fits(vector)) return try_launch_streaming(plan, vector, stream, faults);
+  if (fits(gpu::kVector)) {
+    return try_launch_usual(plan, stream, faults) ||
+           try_launch_streaming(plan, gpu::kVector, stream, faults);
   }
-  return false;
+  return fits(gpu::kVector / 2) && try_launch_streaming(plan, gpu::kVector / 2, stream, faults);
 }
 
 }  // namespace

@@ -135,14 +135,23 @@ __global__ void move_state(const SEAMOPS_GRID_CONSTANT ConvStatePlan plan, WideD
 }  // namespace
 
 void launch_conv(const ConvPlan& plan, const runtime::Stream& stream, FaultSink faults) {
-  with_walker(plan, plan.residual, plan.out, [&]<class Walker>() {
-    const WideDivisor spans = spans_of<Walker>(plan);
-    const int64_t wanted =
-        kForwardTasksOnEachSm * runtime::properties(stream.device()).multiprocessors;
-    const int64_t steps = lesser(plan.sequences.tokens * spans.value() / wanted, kMostForwardSteps);
-    const Tasks tasks{plan.channels > 0 ? Walks(plan, steps) : Walks(), spans};
+  const int64_t wanted =
+      kForwardTasksOnEachSm * runtime::properties(stream.device()).multiprocessors;
+  const auto steps_for = [&]<class Walker>() {
+    return lesser(plan.sequences.tokens * spans_of<Walker>(plan).value() / wanted,
+                  kMostForwardSteps);
+  };
+  const auto launch = [&]<class Walker>() {
+    const int64_t steps = steps_for.template operator()<Walker>();
+    const Tasks tasks{plan.channels > 0 ? Walks(plan, steps) : Walks(), spans_of<Walker>(plan)};
     gpu::launch(convolve<Walker>, tasks.grid<Walker>(stream), stream, plan, tasks, faults);
-  });
+  };
+  if (size_of(plan.x.dtype) == 2 && steps_for.operator()<DirectWalker<BFloat16>>() <= 1 &&
+      moves_in_vectors(plan, plan.residual, plan.out, gpu::kVector)) {
+    return plan.x.dtype == DType::bfloat16 ? launch.operator()<DirectWalker<BFloat16>>()
+                                           : launch.operator()<DirectWalker<Float16>>();
+  }
+  with_walker(plan, plan.residual, plan.out, launch);
 }
 
 void launch_conv_backward(const ConvBackwardPlan& plan, void* workspace,

@@ -47,9 +47,10 @@ class Taps {
     if (!has_columns()) return;
     with_float_type(plan.weight.dtype, [&]<class T>(T) {
       for_each_tap([&](int k) {
+        char* at = plan.weight_of(k).at(column_);
 #pragma unroll
-        for (int i = 0; i < kCount; ++i)
-          weights_[k][i] = gpu::widen(element_at<T>(plan.weight_of(k).at(column_ + i)));
+        for (int i = 0; i < kCount; ++i, at += plan.weight.element_stride())
+          weights_[k][i] = gpu::widen(element_at<T>(at));
       });
     });
   }
@@ -138,10 +139,7 @@ class HeldWalker : public Taps<kConvVector, kHeldTaps> {
     if (course.input && t < plan_.sequences.tokens) step.input = start(course.input, t);
     if (course.output && number >= course.lag)
       step.output = start(course.output, t - course.lag * dilation);
-    for_each_tap([&](int k) {
-      step.taps[k] =
-          k < past.in_x ? start(plan_.x, t - k * dilation) : plan_.tap_before(past, k).data;
-    });
+    for_each_tap([&](int k) { step.taps[k] = plan_.start_of_tap(t, past, k); });
     return step;
   }
 
@@ -189,6 +187,33 @@ class HeldWalker : public Taps<kConvVector, kHeldTaps> {
   }
 };
 
+// For aligned rows of a 16-bit type, and walks of one step. All of that step's loads go out
+// together.
+template <class T>
+class DirectWalker : public Taps<gpu::kVector, kHeldTaps> {
+ public:
+  static constexpr size_t kSharedBytesOfThread = 0;
+
+  using Taps::Taps;
+
+  template <class Body>
+  SEAMOPS_DEVICE void walk(const Course& course, Body body) {
+    if (course.steps == 0 || !has_columns()) return;
+    const auto t = static_cast<uint32_t>(course.first);
+    const int64_t offset = column_ * sizeof(T);
+    const auto fetch = [&](const char* row) {
+      return row != nullptr ? gpu::load<T, kCount>(row + offset) : gpu::Packed<T, kCount>{};
+    };
+    const auto input = fetch(course.input ? course.input.start_of(t) : nullptr);
+    const Past past = plan_.past_of(t);
+    gpu::Packed<T, kCount> taps[kHeldTaps] = {};
+    for_each_tap([&](int k) { taps[k] = fetch(plan_.start_of_tap(t, past, k)); });
+    for_each_tap([&](int k) { taps_[k] = gpu::unpack(taps[k]); });
+    gpu::store(course.output.start_of(t) + offset,
+               gpu::pack<T>(body(0, past.in_x, gpu::unpack(input))));
+  }
+};
+
 // For any dtypes, strides and number of taps. It reads every tap, mostly from the caches.
 class AnyWalker : public Taps<1, kMostTaps> {
  public:
@@ -215,15 +240,20 @@ class AnyWalker : public Taps<1, kMostTaps> {
   }
 };
 
-// Calls body.operator()<Walker>() with the fastest that suits x and the two other tensors of rows.
+// Whether x and the two other tensors of rows suit a walker that moves `count` channels at once.
+inline bool moves_in_vectors(const ConvInputs& plan, const FlatRows& input, const FlatRows& output,
+                             int count) {
+  const auto is_like_x = [&](const auto& view) { return !view || view.dtype == plan.x.dtype; };
+  return plan.taps <= kHeldTaps && plan.sequences.tokens < Divisor::kLimit && is_like_x(input) &&
+         is_like_x(output) && is_like_x(plan.state) &&
+         gpu::divide_into(count, plan.channels, plan.x, input, output, plan.state);
+}
+
+// Calls body.operator()<Walker>() with the fastest that suits them, for walks of any length.
 template <class Body>
 void with_walker(const ConvInputs& plan, const FlatRows& input, const FlatRows& output, Body body) {
-  const auto is_like_x = [&](const auto& view) { return !view || view.dtype == plan.x.dtype; };
-  if (plan.taps > kHeldTaps || plan.sequences.tokens >= Divisor::kLimit || !is_like_x(input) ||
-      !is_like_x(output) || !is_like_x(plan.state) ||
-      !gpu::divide_into(kConvVector, plan.channels, plan.x, input, output, plan.state)) {
+  if (!moves_in_vectors(plan, input, output, kConvVector))
     return body.template operator()<AnyWalker>();
-  }
   with_activation_type(plan.x.dtype,
                        [&]<class T>(T) { body.template operator()<HeldWalker<T>>(); });
 }

@@ -90,6 +90,12 @@ struct ConvInputs : ConvSequences {
     return k < past.in_x ? x[t - k * dilation.value()] : tap_before(past, k);
   }
 
+  // The same as FlatRows::start_of finds it, or null.
+  SEAMOPS_INLINE char* start_of_tap(int64_t t, const Past& past, int k) const {
+    if (k >= past.in_x) return tap_before(past, k).data;
+    return x.start_of(static_cast<uint32_t>(t - k * dilation.value()));
+  }
+
   SEAMOPS_INLINE View<1> weight_of(int k) const {
     return {weight.at(taps - 1 - k), {weight.element_stride()}, weight.dtype};
   }

@@ -61,8 +61,6 @@ struct CheckedInputs {
     plan.query_gamma = planner.weights(query_gamma);
     plan.key_gamma = planner.weights(key_gamma);
     plan.value = planner.rows(for_each_branch(*args.value, branches));
-    // A prefetch that steps by 0 asks for the row itself, so this axis need not rule them out.
-    plan.shape.has_one_axis |= plan.value.strides[0] == 0;
     plan.hidden = planner.rows(hidden);
     plan.key = planner.rows(key);
   }
@@ -97,9 +95,7 @@ struct BackwardPlans {
   ValueGradientPlan value;  // with no grad_value unless it is needed
 
   // The gates follow the partial sums in the workspace. Both count floats.
-  int64_t gates_offset() const {
-    return branches.shape.partial_sums_offset(rows::kMostColumnSums, 0);
-  }
+  int64_t gates_offset() const { return branches.shape.partial_sums_offset(1, 0); }
   int64_t workspace_size() const {
     return gates_offset() + (value.grad_value ? branches.shape.rows : 0);
   }
@@ -143,8 +139,9 @@ struct EngramGateBackward {
       plans.value.grad = planner.rows(grad);
       plans.value.grad_value = planner.rows(for_value);
     }
-    in.planner.sum_columns(args.device(), rows::as_weights(for_query_gamma),
-                           rows::as_weights(for_key_gamma));
+    in.planner.sum_columns_of_product(
+        args.device(), {plan.query_gamma, plan.key_gamma}, plan.gamma_offset,
+        {rows::as_weights(for_query_gamma), rows::as_weights(for_key_gamma)});
     return plans;
   }
 

@@ -23,7 +23,8 @@ struct GateInputs : rows::RowPlan {
 
 struct GatePlan : GateInputs {
   static constexpr int kSlots = 2;
-  static constexpr int kRegisters = 80;
+  static constexpr int kRegisters = 72;  // so that two rows of 7,168 fit on an SM
+  static constexpr bool kPrefetches = false;
   static constexpr bool kHasSmallKernel = false;
 
   FlatRows out;
@@ -32,9 +33,9 @@ struct GatePlan : GateInputs {
   SEAMOPS_FORMULA void operator()(Row& row) const;
 };
 
-// The first sum down the columns is query_gamma's gradient, and the second key_gamma's.
+// The sum down the columns is the gradient of the gammas' product.
 struct GateBackwardPlan : GateInputs {
-  static constexpr int kColumnSums = 2;
+  static constexpr int kColumnSums = 1;
   static constexpr int kStagedLoads = 4;
   static constexpr int kSlots = 2;
   static constexpr int kRegisters = 128;

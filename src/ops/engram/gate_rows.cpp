@@ -27,11 +27,20 @@ SEAMOPS_FORMULA bool is_open(const GateInputs& plan, const Row& row) {
          (!plan.mask || plan.mask.keeps(plan.shape.groups.divide(row.index()).quotient));
 }
 
-// Gives a function (at, values) that multiplies by gamma + offset.
+// An expression for gamma + offset.
 template <class Row>
-SEAMOPS_FORMULA auto weigher(Row& row, const rows::Weights& gamma, float offset) {
-  return [offset, loaded = row.load(gamma)]<class Vector>(auto at, const Vector& values) {
-    return loaded(at, [&](const Vector& weights) { return values * (weights + offset); });
+SEAMOPS_FORMULA auto load_gamma(Row& row, const rows::Weights& gamma, float offset) {
+  return [offset, loaded = row.load(gamma)](auto at) {
+    return loaded(at, [&](const auto& weights) { return weights + offset; });
+  };
+}
+
+// An expression for w.
+template <class Row>
+SEAMOPS_FORMULA auto load_product(const GateInputs& plan, Row& row) {
+  return [for_query = load_gamma(row, plan.query_gamma, plan.gamma_offset),
+          for_key = load_gamma(row, plan.key_gamma, plan.gamma_offset)](auto at) {
+    return for_query(at) * for_key(at);
   };
 }
 
@@ -40,13 +49,11 @@ SEAMOPS_FORMULA float inverse_rms(const GateInputs& plan, float squares) {
 }
 
 // The sums of w h k and of k^2. They come first, since a thread then needs k no more.
-template <class Row, class Expression, class Weigh>
+template <class Row, class Expression, class Product>
 SEAMOPS_FORMULA Pair<float> sums_with_key(Row& row, const Expression& h, const Expression& k,
-                                          const Weigh& weigh_h, const Weigh& weigh_k) {
-  return row.sum([&](auto at) {
-    const auto products = weigh_k(at, weigh_h(at, h(at) * k(at)));
-    return Pair<typename Row::Vector>{products, k(at) * k(at)};
-  });
+                                          const Product& w) {
+  return row.sum(
+      [&](auto at) { return Pair<typename Row::Vector>{h(at) * k(at) * w(at), k(at) * k(at)}; });
 }
 
 // a * factor + b
@@ -63,9 +70,7 @@ SEAMOPS_FORMULA void GatePlan::operator()(Row& row) const {
   const auto h = row.load(hidden);
   const auto k = row.load(key);
   const auto v = row.load(value);
-  const auto weigh_h = weigher(row, query_gamma, gamma_offset);
-  const auto weigh_k = weigher(row, key_gamma, gamma_offset);
-  const auto [product, of_key] = sums_with_key(row, h, k, weigh_h, weigh_k);
+  const auto [product, of_key] = sums_with_key(row, h, k, load_product(*this, row));
   const float of_hidden = row.sum([&](auto at) { return h(at) * h(at); });
   const float p = product * inverse_rms(*this, of_hidden) * inverse_rms(*this, of_key);
   const float gate = gate_at(p * score_scale, min_score).first;
@@ -85,9 +90,8 @@ SEAMOPS_FORMULA void GateBackwardPlan::operator()(Row& row) const {
   const auto k = row.load(key);
   const auto v = row.load(value);
   const auto g = row.load(grad);
-  const auto weigh_h = weigher(row, query_gamma, gamma_offset);
-  const auto weigh_k = weigher(row, key_gamma, gamma_offset);
-  const auto [product, of_key] = sums_with_key(row, h, k, weigh_h, weigh_k);
+  const auto w = row.remember(load_product(*this, row));
+  const auto [product, of_key] = sums_with_key(row, h, k, w);
   const auto [of_hidden, of_gate] =
       row.sum([&](auto at) { return Pair<Vector>{h(at) * h(at), g(at) * v(at)}; });
   const float h_factor = inverse_rms(*this, of_hidden);
@@ -110,13 +114,11 @@ SEAMOPS_FORMULA void GateBackwardPlan::operator()(Row& row) const {
       return;
     }
     const float both = c * h_factor * k_factor;
-    const Vector from_k = weigh_k(at, k(at) * both);
+    const Vector from_k = k(at) * both;
     row.add_to_columns(0, at, from_k * h(at));
-    const Vector own = scaled_sum(h(at), along * h_factor * h_factor, weigh_h(at, from_k));
+    const Vector own = scaled_sum(h(at), along * h_factor * h_factor, from_k * w(at));
     write_hidden(at, adds_hidden ? own + g(at) : own);
-    const Vector from_h = weigh_h(at, h(at) * both);
-    row.add_to_columns(1, at, from_h * k(at));
-    write_key(at, scaled_sum(k(at), along * k_factor * k_factor, weigh_k(at, from_h)));
+    write_key(at, scaled_sum(k(at), along * k_factor * k_factor, h(at) * both * w(at)));
   });
 }
 

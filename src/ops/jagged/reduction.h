@@ -1,12 +1,12 @@
 // jagged_reduce and embedding_bag, which both add up each sequence's *terms*: rows of the values,
 // or rows of the table times their weights.
 //
-// A sequence of fewer than 2 * kChunk terms is added in order. A longer one is cut into chunks of
-// kChunk from its own start, the last of which takes the remainder too, and the chunks' sums are
-// the terms of a further *pass*. So the order follows from a sequence's length alone.
+// A sequence of fewer than 2 * kChunk terms is added in order. A longer one is cut evenly into as
+// many chunks of at least kChunk as it has room for, and the chunks' sums are the terms of a
+// further *pass*. So the order follows from a sequence's length alone.
 //
-// The first kChunk terms of each chunk include exactly one whose number is a multiple of kChunk.
-// That multiple is the chunk's *slot* in the workspace, so chunks are shared out with no scan.
+// A sequence thus has at least as many terms whose numbers are multiples of kChunk as it has
+// chunks. Those are its chunks' *slots* in the workspace, so chunks are shared out with no scan.
 #pragma once
 
 #include <cstdint>
@@ -41,12 +41,13 @@ struct Bags : engram::TableRows {
 
   // The offsets, and then the ids.
   SEAMOPS_INLINE int64_t check_count() const {
-    return int64_t{level.sequences} + 1 + (ids ? level.children : 0);
+    return offset_checks() + (ids ? level.children : 0);
   }
+  SEAMOPS_INLINE int64_t offset_checks() const { return int64_t{level.sequences} + 1; }
 
   SEAMOPS_INLINE Fault find_fault(int64_t i) const {
     if (i <= level.sequences) return level.fault_at(i, 0);
-    i -= int64_t{level.sequences} + 1;
+    i -= offset_checks();
     const int64_t id = ids.index_at(i);
     return id >= table_rows && is_in_a_bag(i) ? Fault{kIdPastTable, i, id, table_rows} : Fault{};
   }
@@ -89,7 +90,13 @@ struct Reduction : Bags {
 
   // In the first pass: the chunk that has this slot, if one does.
   SEAMOPS_INLINE Sum chunk_sum(int64_t slot, bool notes_owner) const {
-    const int32_t sequence = last_at_or_before(level.offsets, 0, level.sequences, slot * kChunk);
+    return chunk_sum(slot, notes_owner, {0, level.sequences});
+  }
+
+  // The same, given some sequences that include the slot's.
+  SEAMOPS_INLINE Sum chunk_sum(int64_t slot, bool notes_owner, Sequences among) const {
+    const int32_t sequence =
+        last_at_or_before(level.offsets, among.first, among.count, slot * kChunk);
     const Range terms = level.rows_of(sequence);
     const Sum sum = chunk_of(terms, slot - ceil_div(terms.first, kChunk));
     if (notes_owner) owners[slot] = sum ? sequence : -1;
@@ -118,8 +125,14 @@ struct Reduction : Bags {
   static SEAMOPS_INLINE Sum chunk_of(Range terms, int64_t chunk) {
     const int64_t chunks = terms.count >> kChunkBits;
     if (chunks < 2 || chunk < 0 || chunk >= chunks) return {};
-    const int64_t count = chunk + 1 < chunks ? kChunk : terms.count - chunk * kChunk;
-    return {{terms.first + chunk * kChunk, count}, ceil_div(terms.first, kChunk) + chunk, true};
+    // The first chunks take one more of the spare terms than the others do.
+    const auto spare = static_cast<uint32_t>(terms.count & (kChunk - 1));
+    const auto sharing = static_cast<uint32_t>(lesser(chunks, kChunk));
+    const int64_t least = kChunk + spare / sharing;
+    const int64_t longer = spare % sharing;
+    return {{terms.first + chunk * least + lesser(chunk, longer), least + (chunk < longer ? 1 : 0)},
+            ceil_div(terms.first, kChunk) + chunk,
+            true};
   }
 };
 

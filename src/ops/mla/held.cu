@@ -8,6 +8,7 @@
 #include "gpu/launch.cuh"
 #include "gpu/quantize.cuh"
 #include "ops/attention/kernels.cuh"
+#include "ops/mla/forms.h"
 #include "ops/mla/vectors.cuh"
 
 namespace seamops::mla {
@@ -15,21 +16,9 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
-constexpr int kResidentBlocks = 7;  // with eight, registers spill
-constexpr int kSlots = 3;           // vectors of a whole row that a lane holds
-constexpr int kHeads = 4;           // of Q, whose vectors a thread has in flight
+constexpr int kSlots = 3;  // vectors of a whole row that a lane holds
+constexpr int kHeads = 4;  // of Q, whose vectors a thread has in flight
 constexpr int kWarpWidth = kWarp * kVector;
-
-struct Tiling {
-  uint32_t kv_blocks;
-  uint32_t row_blocks;  // with those of KV
-  uint32_t blocks;      // with those of whole rows
-  Divisor heads;        // of Q
-  Divisor batches;      // of kHeads, in a token; neighbouring ones take neighbouring heads
-  Divisor vectors;      // that are touched in a Q head
-  int first_column;     // of those
-  int block_bits;       // a quantised block has 2 to this power elements
-};
 
 // One token's store of codes and scales.
 class CodeWriter {
@@ -106,6 +95,11 @@ SEAMOPS_DEVICE void run_row(const Plan& plan, const Tiling& tiling, const Rows& 
 
   char* const front = rows.front.at(place.block, place.row, head);
   char* const tail = rows.tail.at(place.block, place.row, head);
+  // As values, since choosing between references would move a pinned plan out of registers.
+  const bool front_is_copy = rows.front.is_copy;
+  const bool tail_is_copy = rows.tail.is_copy;
+  const DType front_type = rows.front.dtype;
+  const DType tail_type = rows.tail.dtype;
 #pragma unroll
   for (int slot = 0; slot < kSlots; ++slot) {
     if (slot * kWarpWidth >= rows.width) break;
@@ -136,9 +130,9 @@ SEAMOPS_DEVICE void run_row(const Plan& plan, const Tiling& tiling, const Rows& 
       }
     }
     if (column >= rows.quantized && column < rows.width) {
-      const Destination& destination = in_tail ? rows.tail : rows.front;
-      to.store(row, destination.is_copy ? packed[slot]
-                    : destination.dtype == DType::bfloat16
+      const bool is_copy = in_tail ? tail_is_copy : front_is_copy;
+      to.store(row, is_copy ? packed[slot]
+                    : (in_tail ? tail_type : front_type) == DType::bfloat16
                         ? bit_cast<gpu::Packed<T>>(gpu::pack<BFloat16>(x))
                         : bit_cast<gpu::Packed<T>>(gpu::pack<Float16>(x)));
     }
@@ -180,12 +174,10 @@ SEAMOPS_DEVICE void run_q_vectors(const Plan& plan, const Tiling& tiling, uint32
   }
 }
 
-template <class T>
-__global__ SEAMOPS_LAUNCH_BOUNDS(kThreads, kResidentBlocks) void held_rows(
-    const SEAMOPS_GRID_CONSTANT Plan plan, const SEAMOPS_GRID_CONSTANT Tiling tiling,
-    FaultSink faults) {
-  gpu::warm_up(plan);
-  if (blockIdx.x >= tiling.blocks) {
+// A pinned plan is in registers, where only a constant can pick Q's rows or KV's.
+template <class T, bool kIsPinned>
+SEAMOPS_DEVICE void run_block(const Plan& plan, const Tiling& tiling, const FaultSink& faults) {
+  if (__builtin_expect(blockIdx.x >= tiling.blocks, 0)) {
     gpu::await_predecessor();
     return attention::record_faults(plan.tokens, faults, blockIdx.x - tiling.blocks,
                                     gridDim.x - tiling.blocks);
@@ -196,8 +188,32 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(kThreads, kResidentBlocks) void held_rows(
   const bool is_q = blockIdx.x >= tiling.kv_blocks;
   const uint32_t row = (blockIdx.x - (is_q ? tiling.kv_blocks : 0)) * kWarps + gpu::warp();
   const auto [t, head] = is_q ? tiling.heads.divide(row) : Divisor::Result{row, 0};
-  if (t < plan.tokens.count)
-    run_row<T>(plan, tiling, plan.rows[is_q ? Plan::kQ : Plan::kKv], t, head);
+  if (t >= plan.tokens.count) return;
+  if (!kIsPinned) return run_row<T>(plan, tiling, plan.rows[is_q ? Plan::kQ : Plan::kKv], t, head);
+  if (!is_q) return run_row<T>(plan, tiling, plan.rows[Plan::kKv], t, 0);
+  run_row<T>(plan, tiling, plan.rows[Plan::kQ], t, head);
+}
+
+// With eight blocks on an SM, registers spill.
+template <class T>
+__global__ SEAMOPS_LAUNCH_BOUNDS(kThreads, 7) void held_rows(const SEAMOPS_GRID_CONSTANT Plan plan,
+                                                             const
+                                                             SEAMOPS_GRID_CONSTANT Tiling tiling,
+                                                             FaultSink faults) {
+  gpu::warm_up(plan);
+  run_block<T, false>(plan, tiling, faults);
+}
+
+template <int kForm>
+__global__ SEAMOPS_LAUNCH_BOUNDS(kThreads,
+                                 12) void pinned_rows(const SEAMOPS_GRID_CONSTANT Plan given_plan,
+                                                      const
+                                                      SEAMOPS_GRID_CONSTANT Tiling given_tiling,
+                                                      FaultSink faults) {
+  Plan plan = given_plan;
+  Tiling tiling = given_tiling;
+  pin<kForm>(plan, tiling);
+  run_block<BFloat16, true>(plan, tiling, faults);
 }
 
 // ---- Which calls it takes ----
@@ -229,6 +245,21 @@ bool fits_store(const Plan& plan, const runtime::DeviceProperties& device) {
   const auto block = static_cast<unsigned>(store.block);
   return gpu::is_native(store.quantizer.dtype, device) &&
          (!has_scales || (std::has_single_bit(block) && block >= kVector && block <= kWarpWidth));
+}
+
+using Kernel = void (*)(Plan, Tiling, FaultSink);
+
+template <int kForm = 0>
+Kernel kernel_for(const Plan& plan, const Tiling& tiling) {
+  if constexpr (kForm < std::size(kForms)) {
+    Plan pinned_plan = plan;
+    Tiling pinned_tiling = tiling;
+    return pin<kForm>(pinned_plan, pinned_tiling) ? pinned_rows<kForm>
+                                                  : kernel_for<kForm + 1>(plan, tiling);
+  } else {
+    const bool is_bf16 = plan.rows[Plan::kKv].source.dtype == DType::bfloat16;
+    return is_bf16 ? held_rows<BFloat16> : held_rows<Float16>;
+  }
 }
 
 }  // namespace
@@ -264,9 +295,7 @@ bool try_launch_held(const Plan& plan, const runtime::Stream& stream, FaultSink 
       .vectors = Divisor(greater(vectors, 1)),
       .first_column = first_column,
       .block_bits = std::countr_zero(static_cast<unsigned>(greater(plan.store.block, 1)))};
-  const bool is_bf16 = kv.source.dtype == DType::bfloat16;
-  gpu::launch(is_bf16 ? held_rows<BFloat16> : held_rows<Float16>, grid, stream, plan, tiling,
-              faults);
+  gpu::launch(kernel_for(plan, tiling), grid, stream, plan, tiling, faults);
   return true;
 }
 

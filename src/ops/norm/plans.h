@@ -19,6 +19,13 @@ struct NormPlan : rows::RowPlan {
   FlatRows gate;
   QuantizedRows out;
 
+  template <class Usual>
+  SEAMOPS_INLINE void describe(Usual& usual) {
+    usual.takes(x, gamma, out);
+    usual.lacks(gate);
+    usual.reduces();
+  }
+
   template <class Row>
   SEAMOPS_FORMULA void operator()(Row& row) const;
 };
@@ -31,6 +38,13 @@ struct AddNormPlan : rows::RowPlan {
   FlatRows residual;
   FlatRows residual_out;
   QuantizedRows out;
+
+  template <class Usual>
+  SEAMOPS_INLINE void describe(Usual& usual) {
+    usual.takes(x, residual, gamma, residual_out, out);
+    usual.lacks(x_gamma);
+    usual.reduces();
+  }
 
   template <class Row>
   SEAMOPS_FORMULA void operator()(Row& row) const;
@@ -55,6 +69,12 @@ struct PlainNormPlan : rows::RowPlan {
 
   NormPlan general() const { return {{shape}, options, gamma, x, {}, unquantized(y)}; }
 
+  template <class Usual>
+  SEAMOPS_INLINE void describe(Usual& usual) {
+    usual.takes(x, gamma, y);
+    usual.reduces();
+  }
+
   template <class Row>
   SEAMOPS_FORMULA void operator()(Row& row) const;
 };
@@ -71,6 +91,12 @@ struct PlainAddNormPlan : rows::RowPlan {
 
   AddNormPlan general() const {
     return {{shape}, options, gamma, {}, x, residual, residual_out, unquantized(y)};
+  }
+
+  template <class Usual>
+  SEAMOPS_INLINE void describe(Usual& usual) {
+    usual.takes(x, residual, gamma, residual_out, y);
+    usual.reduces();
   }
 
   template <class Row>
@@ -100,6 +126,7 @@ struct BackwardPlan : BackwardTensors {
   static constexpr int kStagedLoads = kVariant == Variant::sandwich ? 4 : 3;
   static constexpr int kSlots = 2;
   static constexpr int kRegisters = 128;
+  static constexpr bool kHasWideKernel = kVariant == Variant::plain;
   static constexpr bool kHasSmallKernel = false;
 
   template <class Row>

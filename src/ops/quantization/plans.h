@@ -5,8 +5,15 @@
 namespace seamops::quantization {
 
 struct QuantizePlan : rows::RowPlan {
+  static constexpr bool kSumsAlongRows = false;
+
   FlatRows x;
   QuantizedRows out;
+
+  template <class Usual>
+  SEAMOPS_INLINE void describe(Usual& usual) {
+    usual.takes(x, out);
+  }
 
   template <class Row>
   SEAMOPS_FORMULA void operator()(Row& row) const;

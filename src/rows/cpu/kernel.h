@@ -17,24 +17,22 @@ inline int64_t group_of(const RowShape& shape, int64_t row) {
 
 inline void add_parts(const RowShape& shape, int sum, const float* workspace) {
   constexpr int64_t kTile = 64;
-  const Weights& out = shape.column_sums[sum];
   const int64_t columns = shape.group_count * shape.width;
   const float* const partials = workspace + shape.partial_sums_offset(sum, 0);
-  cpu::parallel_for(ceil_div(columns, kTile), 4 * kTile * shape.parts,
-                    [&](int64_t begin, int64_t end) {
-                      for (int64_t first = begin * kTile; first < end * kTile; first += kTile) {
-                        const int64_t count = lesser(columns - first, kTile);
-                        double totals[kTile] = {};
-                        for (int64_t part = 0; part < shape.parts; ++part) {
-                          for (int64_t i = 0; i < count; ++i)
-                            totals[i] += partials[part * columns + first + i];
-                        }
-                        for (int64_t i = 0; i < count; ++i) {
-                          store_float(out.at((first + i) / shape.width, (first + i) % shape.width),
-                                      out.dtype, static_cast<float>(totals[i]));
-                        }
-                      }
-                    });
+  cpu::parallel_for(
+      ceil_div(columns, kTile), 4 * kTile * shape.parts, [&](int64_t begin, int64_t end) {
+        for (int64_t first = begin * kTile; first < end * kTile; first += kTile) {
+          const int64_t count = lesser(columns - first, kTile);
+          double totals[kTile] = {};
+          for (int64_t part = 0; part < shape.parts; ++part) {
+            for (int64_t i = 0; i < count; ++i) totals[i] += partials[part * columns + first + i];
+          }
+          for (int64_t i = 0; i < count; ++i) {
+            shape.store_total(sum, (first + i) / shape.width, (first + i) % shape.width,
+                              static_cast<float>(totals[i]));
+          }
+        }
+      });
 }
 
 // A part is a run of consecutive rows, with a worker's partial sums for each group.

@@ -54,12 +54,11 @@ __global__ __launch_bounds__(kMostWarps* kWarp) void add_parts(const
     __syncthreads();
     if (gpu::warp() == 0 && exists) {
       for (int warp = 1; warp < warps; ++warp) total += totals[warp][gpu::lane()];
-      const Weights& out = shape.column_sums[sum];
       if (gridDim.y > 1) {
         partials[first * pass.columns] = total;
       } else {
         const int64_t group = column < shape.width ? 0 : column / shape.width;
-        store_float(out.at(group, column - group * shape.width), out.dtype, total);
+        shape.store_total(sum, group, column - group * shape.width, total);
       }
     }
     __syncthreads();

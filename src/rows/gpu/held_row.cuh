@@ -11,7 +11,7 @@
 
 namespace seamops::rows {
 
-template <class T, int kSlots, int kColumnSums, int kStagedLoads>
+template <class T, int kSlots, int kColumnSums, int kStagedLoads, bool kIsSmall = kSlots == 1>
 class HeldRow : public RowThreads {
   using Packed = gpu::Packed<T, kVector>;
   using Share = gpu::Packed<T, kSlots * kVector>;
@@ -19,11 +19,13 @@ class HeldRow : public RowThreads {
  public:
   using Vector = gpu::Floats<kSlots * kVector>;
   struct At {};
-  static constexpr bool kIsForSmallBatches = kSlots == 1;
+  static constexpr bool kIsForSmallBatches = kIsSmall;
 
   SEAMOPS_DEVICE HeldRow(const RowShape& shape, const Layout& layout)
       : RowThreads(shape, layout), step_(kVector << layout.lane_bits) {
-    const auto [worker, span] = layout.spans.narrow().divide(blockIdx.x * layout.tasks_per_block +
+    // The last rows go first. The kernel before wrote them last, so L2 may still hold them.
+    const uint32_t block = kIsSmall || kColumnSums > 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
+    const auto [worker, span] = layout.spans.narrow().divide(block * layout.tasks_per_block +
                                                              (threadIdx.x >> layout.task_bits));
     const int lane = rank_ & (kWarp - 1);
     worker_ = worker;
@@ -71,15 +73,14 @@ class HeldRow : public RowThreads {
   // single row counts.
   SEAMOPS_DEVICE auto load(const Weights& weights) const {
     const char* const start = weights.data + group_ * weights.stride[0];
-    const bool is_early = kSlots == 1 && weights && weights.dtype != DType::float32;
+    const bool is_early = kIsSmall && weights && weights.dtype != DType::float32;
     const Share early = load_slots<T>(is_early, start + column_ * sizeof(T), step_ * sizeof(T));
     return [this, &weights, start, early](At, auto use) {
       if (__builtin_expect(weights.dtype == DType::float32, 0))
         return use(gpu::unpack(
             load_slots<float>(true, start + column_ * sizeof(float), step_ * sizeof(float))));
       return use(gpu::unpack(
-          kSlots == 1 ? early
-                      : load_slots<T>(true, start + column_ * sizeof(T), step_ * sizeof(T))));
+          kIsSmall ? early : load_slots<T>(true, start + column_ * sizeof(T), step_ * sizeof(T))));
     };
   }
 
@@ -227,11 +228,11 @@ class HeldRow : public RowThreads {
   // It also asks for the same columns of a row whose turn comes later.
   SEAMOPS_DEVICE Share load_share(const FlatRows& tensor, const char* start, int pitch) const {
     const Share share = load_slots<T>(static_cast<bool>(tensor), start, pitch);
-    if (kSlots > 1 && tensor && row_ < layout_.rows_that_prefetch) {
+    if (kSlots > 1 && tensor && row_ >= layout_.rows_ahead) {
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
         if (is_own(slot))
-          gpu::prefetch_to_l2(start + layout_.rows_ahead * tensor.strides[0] + slot * pitch);
+          gpu::prefetch_to_l2(start - layout_.rows_ahead * tensor.strides[0] + slot * pitch);
       }
     }
     return share;

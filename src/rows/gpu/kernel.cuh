@@ -5,6 +5,7 @@
 #include "rows/gpu/column_sums.h"
 #include "rows/gpu/held_row.cuh"
 #include "rows/gpu/streamed_row.cuh"
+#include "rows/gpu/usual.cuh"
 #include "rows/planner.h"
 
 namespace seamops::rows {
@@ -92,14 +93,15 @@ bool try_launch_held(const Plan& plan, void* workspace, const runtime::Stream& s
   // The bound on a block's threads is what limits the registers.
   constexpr int kThreads = 65536 / kRegisters / 128 * 128;
   // Past this, a streamed row's sum has another order.
-  constexpr int kWidest = lesser(kThreads * kSlots, kMostPartials * kWarp) * kVector;
+  constexpr int kMostVectors = Plan::kSumsAlongRows ? kMostPartials * kWarp : INT32_MAX;
+  constexpr int kWidest = lesser(kThreads * kSlots, kMostVectors) * kVector;
   const RowShape& shape = plan.shape;
   if (shape.is_reduced && shape.width > kWidest) return false;
   const int multiprocessors = runtime::properties(stream.device()).multiprocessors;
   Layout layout(shape, kSlots, kThreads / kWarp, workspace, multiprocessors);
   if (layout.grid.layers > 1 || layout.workers * layout.spans.value() >= Divisor::kLimit / 2)
     return false;
-  layout.plan_prefetch(shape, multiprocessors);
+  if (Plan::kPrefetches) layout.plan_prefetch(shape, multiprocessors);
   if (Plan::kStagedLoads > 0 && shape.parts > 0) {
     const runtime::DeviceProperties& device = runtime::properties(stream.device());
     const size_t bytes = kPartialsBytes + size_t{2} * Plan::kStagedLoads * kSlots * kVector * 2 *
@@ -127,12 +129,17 @@ bool try_launch_held(const Plan& plan, void* workspace, const runtime::Stream& s
   }
   if constexpr (Plan::kHasSmallKernel) {
     constexpr int64_t kElementsToFill = int64_t{1024} * kVector;  // one multiprocessor
-    if (shape.rows * shape.width <= kElementsToFill * device.multiprocessors &&
-        try_launch_held<1, 64>(plan, workspace, stream, faults)) {
-      return true;
+    if (shape.rows * shape.width <= kElementsToFill * device.multiprocessors) {
+      const bool is_usual = shape.vector_type == DType::bfloat16
+                                ? try_launch_usual<BFloat16>(plan, stream)
+                                : try_launch_usual<Float16>(plan, stream);
+      if (is_usual || try_launch_held<1, 64>(plan, workspace, stream, faults)) return true;
     }
   }
-  return try_launch_held<Plan::kSlots, Plan::kRegisters>(plan, workspace, stream, faults);
+  if (try_launch_held<Plan::kSlots, Plan::kRegisters>(plan, workspace, stream, faults)) return true;
+  if constexpr (Plan::kHasWideKernel)
+    return try_launch_held<2 * Plan::kSlots, Plan::kRegisters>(plan, workspace, stream, faults);
+  return false;
 }
 
 template <class Plan>

@@ -24,8 +24,7 @@ struct Layout {
   int task_bits = 0;  // a thread's index, shifted by this, is its task among the block's
   int tasks_per_block = 1;
   bool is_staged = false;  // whether a worker's next row is copied to shared memory during this one
-  uint32_t rows_that_prefetch = 0;  // the first so many ask for the row `rows_ahead` further on
-  int64_t rows_ahead = 0;
+  uint32_t rows_ahead = UINT32_MAX;  // a row asks for the one whose turn is so much later
   int64_t span_width = 0;
   WideDivisor spans;    // of a row
   int64_t workers = 0;  // each takes one row, or a part of a group's rows
@@ -82,8 +81,7 @@ struct Layout {
     constexpr int64_t kElementsAhead =
         8192;  // for each multiprocessor; three times that is too far
     if (shape.group_of || !shape.has_one_axis || lane_bits < 5 || shape.parts > 0) return;
-    rows_ahead = greater<int64_t>(kElementsAhead * multiprocessors / shape.width, 1);
-    rows_that_prefetch = static_cast<uint32_t>(greater<int64_t>(shape.rows - rows_ahead, 0));
+    rows_ahead = greater<uint32_t>(kElementsAhead * multiprocessors / shape.width, 1);
   }
 };
 
