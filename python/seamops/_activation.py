@@ -68,7 +68,7 @@ def _new_gradients(_grad: Tensor, x: Tensor, up: Any, *rest: Any) -> Results:
 
 
 _forward = Functional("gated_activation", _new_activated, optional=["out_scales"])
-_backward = Backward(
+backward_kernel = Backward(
     "gated_activation_backward",
     _new_gradients,
     extra=["bool for_bias"],
@@ -83,7 +83,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Results) -> None:
 
 def _gradient(ctx: Any, grad: Tensor, _: None) -> Results:
     x, up, bias, row_expert = ctx.saved_tensors
-    grad_x, grad_up, grad_bias = _backward(
+    grad_x, grad_up, grad_bias = backward_kernel(
         contiguous_rows(grad), x, up, *ctx.options, bias, row_expert, ctx.needs_input_grad[7]
     )
     return grad_x, grad_up, *[None] * len(ctx.options), grad_bias

@@ -40,6 +40,22 @@ WATCHERS: tuple[Callable[[], Any], ...] = tuple(
 in_dispatch_mode = WATCHERS[0]
 
 
+def is_watched() -> bool:
+    """Whether a mode or a transform is given the tensors of each op, and so could keep them."""
+    return any(watcher() for watcher in WATCHERS[:3])
+
+
+# Whether the running backward pass has `retain_graph`.
+keeps_graph: Callable[[], bool] = _private("_autograd._get_current_graph_task_keep_graph") or (
+    lambda: True
+)
+_top_hooks = _private("_autograd._top_saved_tensors_default_hooks") or (lambda _: True)
+
+
+def saved_tensor_hooks() -> bool:
+    return bool(_top_hooks(True))
+
+
 class _AlwaysDual:
     _current_level = 0
 

@@ -33,6 +33,7 @@ COUNTED = {
 
 
 @each_architecture
+@pytest.mark.usefixtures("grouped_experts")
 def test_logits_gradients_and_tokens(device, architecture):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "seamops")
@@ -74,6 +75,7 @@ def test_how_many_are_fused():
         ("qwen3_moe", {"moe_gate": 1, "moe_route": 1, "moe_dispatch": 1, "moe_combine": 1}),
     ],
 )
+@pytest.mark.usefixtures("grouped_experts")
 def test_a_layer_has_no_other_arithmetic(device, architecture, each_layer):
     model = stock_and_accelerated(architecture, device, num_hidden_layers=3)[1]
     with torch.no_grad(), torch.profiler.profile() as profile, traced_calls() as calls:

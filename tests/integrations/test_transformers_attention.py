@@ -200,3 +200,25 @@ def test_qwen3_8b_layers_are_as_accurate_in_bf16():
     assert calls() == LAYERS
     assert error < 1.1 * stock_error
     assert error < 0.05 * exact.norm()
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_decoding_with_a_mask_does_not_repeat_the_cache(device, cache, monkeypatch):
+    stock, accelerated = stock_and_accelerated("qwen3", device)
+    expected = generate(stock, prompts(device), cache_implementation=cache)
+    attend, calls = torch.nn.functional.scaled_dot_product_attention, []
+
+    def noting(q, k, v, attn_mask, **options):
+        calls.append((q.shape[:3], k.shape[:2], attn_mask))
+        return attend(q, k, v, attn_mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    actual = generate(accelerated, prompts(device), cache_implementation=cache)
+    assert_close(actual.logits, expected.logits, atol=1e-4, rtol=1e-4)
+    config, last_step = stock.config, calls[-LAYERS:]
+    heads, group = (
+        3 * config.num_key_value_heads,
+        stock.model.layers[0].self_attn.num_key_value_groups,
+    )
+    assert [call[:2] for call in last_step] == [((heads, 1, group), (heads, 1))] * LAYERS
+    assert all(mask is last_step[0][2] and mask.is_floating_point() for *_, mask in last_step)

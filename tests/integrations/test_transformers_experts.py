@@ -19,6 +19,7 @@ each_architecture = pytest.mark.parametrize(
 
 
 @each_architecture
+@pytest.mark.usefixtures("grouped_experts")
 def test_logits_and_gradients(device, architecture):
     stock, accelerated = stock_and_accelerated(architecture, device)
     stock.set_experts_implementation("eager")

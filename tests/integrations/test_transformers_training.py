@@ -129,6 +129,7 @@ def test_offloading(accelerate_first):
 
 @in_either_order
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3_moe"])
+@pytest.mark.usefixtures("grouped_experts")
 def test_lora(device, architecture, accelerate_first):
     peft = pytest.importorskip("peft")
     targets = {"target_modules": ["q_proj", "v_proj", "up_proj"]}
@@ -299,3 +300,32 @@ def test_torch_func_runs_the_stock_code():
 def test_on_two_ranks(tmp_path):
     names = "data_parallel", "fully_sharded", "tensor_parallel", "expert_parallel"
     run_ranks(tmp_path, "cpu", 2, *(f"parallel_models.{name}" for name in names))
+
+
+def overwrites_gate(model, **options):
+    """Whether the backward of the first MLP's activation wrote over its input."""
+    output = model.model.layers[0].mlp(torch.randn(2, 3, 64, device=model.device))
+    node = output.grad_fn
+    while "ctivation" not in node.name():
+        node = node.next_functions[0][0]
+    gate = node.saved_tensors[0].detach()
+    before = gate.clone()
+    output.sum().backward(**options)
+    return not torch.equal(gate, before)
+
+
+def test_an_mlp_reuses_memory_only_where_nothing_else_can_see_it(device):
+    model = stock_and_accelerated("qwen3", device)[1]
+    assert overwrites_gate(model)
+    assert not overwrites_gate(model, retain_graph=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        assert not overwrites_gate(model)
+    model.model.layers[0].mlp.gate_proj.register_forward_hook(lambda *_: None)
+    assert not overwrites_gate(model)
+
+
+def test_a_second_backward_pass_gives_the_same_gradients(device):
+    model = stock_and_accelerated("qwen3", device)[1]
+    loss, weights = model(**prompts(device)).logits.square().mean(), [*model.parameters()]
+    first = torch.autograd.grad(loss, weights, retain_graph=True)
+    assert_close(torch.autograd.grad(loss, weights), first)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from transformers import activations
 
 import seamops
-from seamops.transformers import _projections
+from seamops.transformers import _consuming, _projections
 from seamops.transformers._patches import Original, is_untouched
 from seamops.transformers._rewriting.methods import Kind
 from seamops.transformers._rewriting.patterns import Match, absorb, find, match
@@ -92,12 +92,34 @@ def _operands(program: Program, found: Match) -> tuple[list[str], dict[str, str]
     return [gate, up], options, found
 
 
+def _fuse_with_projection(
+    program: Program, name: str, found: Match, inputs: list[str], options: dict[str, str]
+) -> bool:
+    """Where children make the gate and the up and take the result, and nothing else uses those."""
+    linears = [made["LINEAR"] for x in inputs if (made := match(program, "own(LINEAR)(X)", x))]
+    last = next(find(program, "own(LINEAR)(X)", given=Match({"X": name})), None)
+    statement = program.definer(name)
+    if last is None or statement is None or not len(set(inputs)) == len(linears) == 2:
+        return False
+    projection, result, taken = last
+    formula = [statement, projection, *map(program.definer, found.inside)]
+    private = {name, *inputs, *found.inside}
+    users = (user for each in private for user in program.users(each))
+    if not private.isdisjoint(program.returned()) or any(user not in formula for user in users):
+        return False
+    call = program.call(activate_and_project, *inputs, *linears, taken["LINEAR"], **options)
+    return program.replace([statement, projection], f"{result} = {call}")
+
+
 def fuse(program: Program) -> None:
     for statement, name, found in find(program, _FORMULA, where=_is_activation):
         if not statement.mutated and (operands := _operands(program, found)):
             inputs, options, whole = operands
-            function = activate_pair if len(inputs) == 2 else activate
-            program.replace([statement], f"{name} = {program.call(function, *inputs, **options)}")
+            if len(options) > 1 or not _fuse_with_projection(program, name, whole, inputs, options):
+                call = program.call(
+                    activate_pair if len(inputs) == 2 else activate, *inputs, **options
+                )
+                program.replace([statement], f"{name} = {call}")
             absorb(program, whole)
             require_runnable(program)
             program.note(fused="gate" if options["activation"] == "'sigmoid'" else "activation")
@@ -122,6 +144,12 @@ def activate(x: Tensor, **options: Any) -> Tensor:
 
 def activate_pair(gate: Tensor, up: Any, **options: Any) -> Tensor:
     return seamops.gated_activation(alike(gate, up), **options)
+
+
+def activate_and_project(gate: Tensor, up: Tensor, *linears: Any, activation: str) -> Tensor:
+    if not _consuming.may_consume(gate, up, *linears):
+        return linears[-1](activate_pair(gate, up, activation=activation))
+    return _consuming.ProjectedActivation.apply(*alike(gate, up), linears[-1].weight, activation)
 
 
 MLP = Kind("MLP", (fuse, _projections.merge_in_mlp))

@@ -10,6 +10,7 @@ from seamops.transformers import (
     _classes,
     _latent,
     _norms,
+    _one_token,
     _projections,
     _rope,
 )
@@ -138,7 +139,13 @@ def _values(program: Program, value: str, q_norm: str | None) -> _Input:
 
 KIND = Kind(
     "attention",
-    (_latent.fuse, _fuse_prologue, _activations.fuse, _projections.merge_in_attention),
+    (
+        _latent.fuse,
+        _fuse_prologue,
+        _activations.fuse,
+        _one_token.fuse,
+        _projections.merge_in_attention,
+    ),
     optional=(_angles.PARAMETER,),
 )
 

@@ -1,4 +1,4 @@
-"""What the layers of one forward pass share: RoPE's table, cache slots, and a norm done ahead."""
+"""What the layers of one forward pass share: RoPE's table, slots, masks, and a norm done ahead."""
 
 import ast
 import inspect
@@ -25,6 +25,7 @@ class Step:
         self.ahead: tuple[Tensor, nn.Module, Tensor] | None = None
         """A layer's result, the next layer's first norm, and what that would make of it."""
         self._tables: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._biases: list[tuple[Tensor, Tensor]] = []
         self._packed: tuple[Tensor, Tensor] | None = None
         self._cache_length = 0
         self._first_slots: Tensor | None = None
@@ -51,6 +52,8 @@ class Step:
 
         If the cache is full, the last sequence's slots are past its end, and so a fault.
         """
+        if batch * length == 1:
+            return filled.view(1)
         device = filled.device
         first = self._first_slots
         if first is None or self._cache_length != cache_length or first.device != device:
@@ -58,6 +61,16 @@ class Step:
             first = (starts[:, None] + torch.arange(length, device=device)).view(-1)
             self._first_slots, self._cache_length = first, cache_length
         return first + filled
+
+    def bias(self, mask: Tensor, batch: int, heads: int, dtype: torch.dtype) -> Tensor:
+        """One token's mask as numbers to add, with a sequence for each head."""
+        for known, bias in self._biases:  # sliding layers have a mask of their own
+            if known is mask and bias.shape[0] == batch * heads:
+                return bias
+        bias = mask.expand(batch, heads, -1, -1)
+        bias = bias.to(dtype).log() if mask.dtype == torch.bool else bias
+        self._biases.append((mask, bias := bias.reshape(batch * heads, 1, 1, -1)))
+        return bias
 
     def packed_slots(self, rows: Tensor, page: int, stride: int) -> Tensor:
         """The slots of these rows, in a pool that has a page of them every `stride` rows."""
