@@ -48,6 +48,7 @@ def bags_train(rank):
             for optimiser in (ours, theirs):
                 optimiser.step()
                 optimiser.zero_grad()
+        seamops.synchronize()  # a GPU may still be writing to a host table
         rows = table.local_rows
         assert_close(table.weight.cpu(), dense[rows.start : rows.stop], rtol=1e-4, atol=1e-4)
 

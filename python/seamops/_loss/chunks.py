@@ -122,7 +122,7 @@ class ChunkedLoss:
             if for_weight is not None:
                 _multiply(grad_logits.T, chunk.hidden, for_weight[classes], add=rows.start > 0)
             if for_bias is not None:
-                for_bias[classes] += grad_logits.sum(0, dtype=torch.float32)
+                _add_rows(grad_logits, for_bias[classes])
 
     def _check(self, reduction: str, scratch: Tensor) -> None:
         """A chunk with no columns has the library check the options and every target."""
@@ -179,6 +179,13 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor, *, add: bool) -> None:
         out.add_(torch.mm(a, b))
     else:
         out.copy_(torch.mm(a, b))
+
+
+def _add_rows(rows: Tensor, out: Tensor) -> None:
+    if _gives_fp32_products(rows.device):  # where `sum` would take more memory than the rows do
+        _multiply(rows.new_ones(1, len(rows)), rows, out[None], add=True)
+    else:
+        out.add_(rows.sum(0, dtype=torch.float32))
 
 
 def _gives_fp32_products(device: torch.device) -> bool:
