@@ -17,7 +17,6 @@ from seamops_vllm._trial import draw, require_agreement
 
 # These keep the cache as [blocks, Hkv, block_size, 2 * D], and read K from nowhere else.
 _BACK_ENDS = ("FlashAttentionImpl", "FlashInferImpl", "TritonAttentionImpl")
-_FP8_CACHES = ("fp8", "fp8_e4m3")
 _CACHE_WRITE = "vllm::unified_kv_cache_update"
 
 
@@ -52,7 +51,7 @@ def _check(layer: Any) -> None:
     require(layer.attn_type == "decoder", "the attention is not a decoder's")
     require(layer.kv_sharing_target_layer_name is None, "layers share a cache")
     require(
-        layer.kv_cache_dtype in _FP8_CACHES or layer.kv_cache_torch_dtype == layer.dtype,
+        layer.kv_cache_dtype in _ops.FP8_CACHES or layer.kv_cache_torch_dtype == layer.dtype,
         f"the cache is {layer.kv_cache_dtype}",
     )
 

@@ -9,6 +9,7 @@ from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padd
 from vllm.triton_utils import tl
 
 import seamops
+from seamops_vllm import _few_choices
 from seamops_vllm._report import calls
 
 # Up to one choice for this many experts, each choice is a block of its own, as in vLLM.
@@ -33,11 +34,7 @@ def gate(
 ) -> tuple[Tensor, Tensor]:
     """Stands for a router's `_compute_routing`."""
     calls["moe_gate"] += 1
-    scores, ids = seamops.moe_gate(router_logits, router.top_k, normalize=router.renormalize)
-    # Padding would have the matmuls read more experts' weights. A lone token is not padding.
-    if len(ids) > 1 and (is_padding := get_moe_padding_mask(len(ids))) is not None:
-        ids.masked_fill_(is_padding[:, None], -1)
-    return scores, ids
+    return seamops.moe_gate(router_logits, router.top_k, normalize=router.renormalize)
 
 
 def experts(
@@ -94,9 +91,16 @@ def experts(
 
 def _blocks(ids: Tensor, count: int, block: int, constants: Constants) -> tuple[Any, ...]:
     """Each row's choice, each block's expert, and the number of rows, as the matmul takes them."""
-    if ids.numel() * _UNSORTED_EXPERTS_PER_CHOICE <= count:
+    # Padding would have the matmuls read more experts' weights. A lone token is not padding.
+    is_padding = get_moe_padding_mask(len(ids)) if len(ids) > 1 else None
+    is_sorted = ids.numel() * _UNSORTED_EXPERTS_PER_CHOICE > count
+    if is_sorted and ids.numel() <= _few_choices.MOST_CHOICES:
+        return _few_choices.sort(ids.contiguous(), is_padding, count, block)
+    if is_padding is not None:
+        ids = ids.masked_fill_(is_padding[:, None], -1)
+    if not is_sorted:
         return None, ids.view(-1), constants.all_rows
     routing = seamops.moe_route(ids, count, align=block)
-    # The matmul skips a row whose choice is past the last one, as -1 is when it has no sign.
-    choices = routing.source.view(torch.uint32)
+    # The matmul skips a row whose choice is past the last one, as this makes -1.
+    choices = routing.source % (ids.numel() + 1)
     return choices, routing.row_expert[::block].contiguous(), routing.offsets[-1:]

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from seamops_vllm._report import Report
+from seamops_vllm._report import Report, require
 
 _EVERYTHING = "everything"
 
@@ -78,6 +78,16 @@ def _prepare(
 
         graph_pass = _compiler.add_pass(vllm_config)
 
+    def finish_latent(model: Any) -> None:
+        report.left["the seams outside attention", "it is a model with latent attention"] = 1
+        with report.attempt("the prologues"):
+            require(graph_pass is not None, "vLLM's compiler is off or has a custom pass")
+            from seamops_vllm import _latent
+
+            _latent.take_prologues(model, vllm_config)
+        if graph_pass is not None:
+            _compiler.separate_caches(vllm_config, graph_pass, report)
+
     def finish(model: Any) -> None:
         if graph_pass is not None:
             with report.attempt("the matmuls' inputs"):
@@ -94,4 +104,4 @@ def _prepare(
 
             _moe.take_layers(model, vllm_config, report)
 
-    return finish
+    return finish_latent if _support.is_latent(model_config) else finish

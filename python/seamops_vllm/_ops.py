@@ -20,6 +20,7 @@ import seamops
 from seamops_vllm._report import calls
 
 FP8 = torch.float8_e4m3fn
+FP8_CACHES = ("fp8", "fp8_e4m3")
 _FP8_MAX = 448.0
 # As in vLLM's own kernels.
 _LEAST_BLOCK_SCALE = 1e-10 / _FP8_MAX

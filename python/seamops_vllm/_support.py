@@ -13,6 +13,12 @@ from seamops_vllm._report import require
 _OLDEST_VLLM = (0, 36)
 # In these, only attention reads the turned K. A piece of a split graph cannot show that.
 _ARCHITECTURES = ("Qwen3ForCausalLM", "Qwen3MoeForCausalLM", "LlamaForCausalLM", "Qwen2ForCausalLM")
+# Only their attention's prologue is taken.
+_LATENT_ARCHITECTURES = ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM")
+
+
+def is_latent(model_config: Any) -> bool:
+    return model_config.architectures[0] in _LATENT_ARCHITECTURES
 
 
 def check_engine(config: Any, model_config: Any) -> None:
@@ -20,7 +26,10 @@ def check_engine(config: Any, model_config: Any) -> None:
     require(current_platform.is_cuda(), "the device is not an NVIDIA GPU")
     require(model_config is config.model_config, "this is a draft model")
     names = model_config.architectures
-    require(names and names[0] in _ARCHITECTURES, f"the model is {' or '.join(names)}")
+    require(
+        names and names[0] in (*_ARCHITECTURES, *_LATENT_ARCHITECTURES),
+        f"the model is {' or '.join(names)}",
+    )
     require(config.lora_config is None, "LoRA is on")
     is_stock = config.compilation_config.mode == CompilationMode.STOCK_TORCH_COMPILE
     require(not is_stock, "plain torch.compile would trace the plugin's hooks")

@@ -111,6 +111,25 @@ def reshape_and_cache_flash(k, v, k_cache, v_cache, slots, _dtype, k_scale, v_sc
         cache[slots[kept] // size, slots[kept] % size] = stored[kept]
 
 
+@kernel("_C_cache_ops")
+def concat_and_cache_mla(latent, rope, cache, slots, _dtype, scale, *_):
+    kept, rows = (slots >= 0).nonzero()[:, 0], torch.cat((latent, rope), 1)
+    stored = to_fp8(rows.float() / scale).view(cache.dtype) if cache.itemsize == 1 else rows
+    cache[slots[kept] // cache.shape[1], slots[kept] % cache.shape[1]] = stored[kept]
+
+
+def latent_attention(
+    q, cache, _latents, out, _lse, pages, lengths, _scratch, _splits, scale, *_, **scales
+):
+    """Triton's, for decoding."""
+    out.zero_()
+    for request, length in enumerate(lengths.tolist()):
+        rows = cache[pages[request, : -(-length // cache.shape[1])]].flatten(0, 2)[:length]
+        rows = rows.float() * (scales["k_scale"] if cache.itemsize == 1 else 1)
+        weights = (q[request].float() @ rows.T * scale).softmax(-1)
+        out[request] = weights @ rows[:, : out.shape[-1]]
+
+
 @kernel("_moe_C")
 def topk_softmax(scores, ids, _sources, logits, normalize, _bias, is_padding):
     best, order = logits.float().softmax(-1).sort(descending=True, stable=True)

@@ -59,9 +59,12 @@ vllm.platforms._current_platform = Hopper()
 import vllm.v1.worker.cpu.shm  # vLLM's own stand-ins for streams, events and pinned memory
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.model_executor.kernels.linear.fp8 import deep_gemm
+from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.layers.fused_moe import fused_moe
 from vllm.model_executor.models import registry
 from vllm.v1.attention.backends import flash_attn, triton_attn
+from vllm.v1.attention.backends.mla import triton_mla
+from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu import cudagraph_utils, model_runner
 
@@ -107,6 +110,9 @@ registry._run_in_subprocess = lambda inspect: inspect()  # another process would
 deep_gemm.fp8_gemm_nt = cpu_kernels.fp8_gemm_nt
 deep_gemm.deepgemm_post_process_fp8_weight_block = lambda wq, ws, **_: (wq, ws)
 flash_attn.flash_attn_varlen_func = triton_attn.unified_attention = cpu_kernels.paged_attention
+mla_attention.PIN_MEMORY = False
+triton_mla.decode_attention_fwd = cpu_kernels.latent_attention
+Hopper.get_mla_prefill_backend_cls = giving(CPUSDPAMLAPrefillBackend)
 flash_attn.get_scheduler_metadata = lambda **_: None
 
 OPTIONS = {

@@ -27,6 +27,29 @@ TWO_RANKS = {
     # FlashInfer would join each norm to the all-reduce before it.
     "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
 }
+# DeepSeek-V3's latent, with no experts, and with heads that any build of FlashAttention takes.
+LATENT = {
+    "num_hidden_layers": 2,
+    "first_k_dense_replace": 2,
+    "hidden_size": 256,
+    "intermediate_size": 384,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": 128,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "max_position_embeddings": 512,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 10000.0,
+        "factor": 4.0,
+        "original_max_position_embeddings": 128,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
 
 
 @dataclass

@@ -120,6 +120,18 @@ def test_it_is_as_close_to_float32_as_stock(case, tmp_path):
     engines.assert_as_close(ours, stock, expected, rerouted)
 
 
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_latent_attention(cache, tmp_path):
+    model = Model("deepseek_v3", engines.LATENT | {"vocab_size": 128})
+    options = {"attention_backend": "TRITON_MLA", "kv_cache_dtype": cache}
+    # The stand-in for attention takes a prompt only whole.
+    rounds = engines.rounds(128, 2, [(3, 9), (12, 6), (1, 12)], [])[:1]
+    job, expected = job_and_expected(tmp_path, model, options, rounds)
+    stock, ours = engines.stock_and_ours(job, tmp_path)
+    assert ours.fused == {"latent_prologue": 2}
+    engines.assert_as_close(ours, stock, expected)
+
+
 @pytest.mark.parametrize(("model_type", "is_named"), [("qwen3", False), ("llama", True)])
 def test_no_cached_graph_hides_it_or_outlives_it(model_type, is_named, tmp_path):
     """vLLM uses whatever it finds in a folder that the user has named."""

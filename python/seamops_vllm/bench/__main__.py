@@ -8,6 +8,7 @@ import os
 import statistics
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from seamops_vllm.bench import engine
 from seamops_vllm.bench.models import MODELS, Model
 from seamops_vllm.bench.timeline import Layer, kind_of
 
+FORMAT_VERSION = 1
 _LAYERS = 4
 _ROUNDS = 3
 
@@ -29,6 +31,7 @@ class Pair:
         if not is_whole:
             model = model.resized(num_hidden_layers=_LAYERS, vocab_size=4096)
         context = multiprocessing.get_context("spawn")
+        self.record: dict[str, Any] = {"model": name, "is_whole": is_whole, "batches": {}}
         self._pipes, self._processes = [], []
         for with_plugin in (False, True):
             ours, theirs = context.Pipe()
@@ -42,6 +45,7 @@ class Pair:
 
     def wait(self) -> None:
         _, (setting, seams) = (pipe.recv() for pipe in self._pipes)
+        self.record.update(setting=setting, fused=seams)
         print(f"{self.name} on {setting}; seamops runs {', '.join(seams) or 'nothing'}", flush=True)
 
     def in_turns(self, method: str, batch: str) -> list[list[Any]]:
@@ -61,6 +65,10 @@ class Pair:
 def show_layers(pair: Pair, with_kernels: bool) -> None:
     for batch in engine.BATCHES:
         stock, ours = (_middle(rounds) for rounds in pair.in_turns("layer", batch))
+        pair.record["batches"][batch] = {
+            side: {"layer_us": layer.time, "seams_us": layer.seams}
+            for side, layer in (("stock", stock), ("seamops", ours))
+        }
         print(
             f"{pair.name:12} {batch:13}"
             f" seams {stock.seams:6.1f} -> {ours.seams:6.1f} us ({ours.seams / stock.seams:.2f})"
@@ -79,6 +87,9 @@ def _middle(rounds: list[Layer]) -> Layer:
 def show_whole(pair: Pair) -> None:
     for batch in engine.BATCHES:
         stock, ours = map(statistics.median, pair.in_turns("tokens_a_second", batch))
+        pair.record["batches"][batch] = {
+            side: {"tokens_a_second": rate} for side, rate in (("stock", stock), ("seamops", ours))
+        }
         print(
             f"{pair.name:12} {batch:13}"
             f" whole model {stock:.1f} -> {ours:.1f} tokens a second ({ours / stock - 1:+.1%})",
@@ -109,6 +120,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--layers", default=list(MODELS), help="default: %(default)s", **models)
     parser.add_argument("--whole", default=["dense-block"], help="default: %(default)s", **models)
     parser.add_argument("--kernels", action="store_true", help="list each layer's kernels")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
     parser.add_argument(
         "--together", type=int, default=2, metavar="N", help="models that start at once"
     )
@@ -128,7 +140,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
 
     jobs = [(name, False) for name in options.layers] + [(name, True) for name in options.whole]
-    failed = []
+    failed, records = [], []
     for at in range(0, len(jobs), options.together):
         pairs = [Pair(*job, options.options) for job in jobs[at : at + options.together]]
         try:
@@ -136,6 +148,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         finally:
             for pair in pairs:
                 pair.stop()
+        records += [pair.record for pair in pairs if pair.record["batches"]]
+        if options.json:
+            record = {"format_version": FORMAT_VERSION, "engines": records}
+            options.json.write_text(json.dumps(record, indent=1))
     if failed:
         sys.exit(f"An engine of {', '.join(failed)} stopped; its error is above")
 
