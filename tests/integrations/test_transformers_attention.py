@@ -222,3 +222,23 @@ def test_decoding_with_a_mask_does_not_repeat_the_cache(device, cache, monkeypat
     )
     assert [call[:2] for call in last_step] == [((heads, 1, group), (heads, 1))] * LAYERS
     assert all(mask is last_step[0][2] and mask.is_floating_point() for *_, mask in last_step)
+
+
+@torch.no_grad()
+def test_later_layers_see_a_hooks_edit_of_the_mask(device):
+    def logits(model):
+        tokens = prompts(device)["input_ids"][:1]
+        cache = transformers.DynamicCache(config=model.config)
+        keyword = (
+            "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        )
+        model(tokens[:, :8], **{keyword: cache})
+        mask = torch.ones(1, 1, 1, 9, dtype=torch.bool, device=device)
+
+        def hide(*_):
+            mask[..., :6] = False
+
+        model.model.layers[0].register_forward_hook(hide)
+        return model(tokens[:, 8:], attention_mask=mask, **{keyword: cache}).logits
+
+    assert_close(*map(logits, stock_and_accelerated("qwen3", device)), atol=1e-4, rtol=1e-4)

@@ -329,3 +329,16 @@ def test_a_second_backward_pass_gives_the_same_gradients(device):
     loss, weights = model(**prompts(device)).logits.square().mean(), [*model.parameters()]
     first = torch.autograd.grad(loss, weights, retain_graph=True)
     assert_close(torch.autograd.grad(loss, weights), first)
+
+
+def test_a_graph_of_gradients_outlives_an_ordinary_backward_pass(device):
+    def second_derivative(model):
+        mlp, x = model.model.layers[0].mlp, torch.ones(2, 64, device=device, requires_grad=True)
+        y = mlp(x).sum()
+        (first,) = torch.autograd.grad(y, x, create_graph=True)
+        torch.autograd.grad(y, mlp.down_proj.weight)
+        return torch.autograd.grad(first.square().sum(), x)
+
+    assert_close(
+        *map(second_derivative, stock_and_accelerated("qwen3", device)), atol=1e-4, rtol=1e-4
+    )

@@ -31,15 +31,14 @@ class ProjectedActivation(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, activation: Any) -> Tensor:
         activated = seamops.gated_activation((gate, up), activation=activation)
         ctx.save_for_backward(gate, up, weight, activated if weight.requires_grad else None)
-        ctx.activation = activation
+        ctx.activation, ctx.is_in_a_graph = activation, False
         return nn.functional.linear(activated, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weight, activated = ctx.saved_tensors
-        is_last_use = not (
-            torch.is_grad_enabled() or keeps_graph() or is_batched(grad) or is_watched()
-        )
+        ctx.is_in_a_graph |= torch.is_grad_enabled()  # which may outlive this pass and the next
+        is_last_use = not (ctx.is_in_a_graph or keeps_graph() or is_batched(grad) or is_watched())
         if torch.is_grad_enabled():  # the saved one has no gradient of its own
             activated = seamops.gated_activation((gate, up), activation=ctx.activation)
         rows, for_weight = grad.reshape(-1, grad.shape[-1]), None

@@ -1,8 +1,9 @@
 """Attention for one new token, with no copy of the cache.
 
-Given a mask, transformers repeats K and V for each Q head, and PyTorch then turns the mask into
-numbers, both in every layer. Here the Q heads that share a KV head pass for that head's tokens, and
-the mask is turned once a step. The attention itself is still transformers' own.
+Given a mask, PyTorch turns it into numbers in every layer. Before that, transformers repeats K and
+V for each Q head: always in 5.17, and in later releases under the compiler. Here the Q heads that
+share a KV head pass for that head's tokens, and the mask is turned once a step. The attention
+itself is still transformers' own.
 """
 
 import ast

@@ -25,7 +25,7 @@ class Step:
         self.ahead: tuple[Tensor, nn.Module, Tensor] | None = None
         """A layer's result, the next layer's first norm, and what that would make of it."""
         self._tables: list[tuple[Tensor, Tensor, Tensor]] = []
-        self._biases: list[tuple[Tensor, Tensor]] = []
+        self._biases: list[tuple[Tensor, int, Tensor]] = []
         self._packed: tuple[Tensor, Tensor] | None = None
         self._cache_length = 0
         self._first_slots: Tensor | None = None
@@ -64,12 +64,14 @@ class Step:
 
     def bias(self, mask: Tensor, batch: int, heads: int, dtype: torch.dtype) -> Tensor:
         """One token's mask as numbers to add, with a sequence for each head."""
-        for known, bias in self._biases:  # sliding layers have a mask of their own
-            if known is mask and bias.shape[0] == batch * heads:
+        # Sliding layers have a mask of their own, and a hook may edit one.
+        version = 0 if torch.compiler.is_compiling() or mask.is_inference() else mask._version
+        for known, known_version, bias in self._biases:
+            if known is mask and (known_version, bias.shape[0]) == (version, batch * heads):
                 return bias
         bias = mask.expand(batch, heads, -1, -1)
         bias = bias.to(dtype).log() if mask.dtype == torch.bool else bias
-        self._biases.append((mask, bias := bias.reshape(batch * heads, 1, 1, -1)))
+        self._biases.append((mask, version, bias := bias.reshape(batch * heads, 1, 1, -1)))
         return bias
 
     def packed_slots(self, rows: Tensor, page: int, stride: int) -> Tensor:
