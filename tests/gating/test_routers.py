@@ -85,6 +85,8 @@ def test_a_router(device, path, experts, k, options):
 
     takes_bias = path.endswith(TAKES_ITS_BIAS)
     results = router(x, bias) if takes_bias else router(x)
+    if not results[0].is_floating_point():  # Granite's, in transformers 5.17
+        results = results[::-1]
     if len(results) == 2:  # Llama 4's has a score for every expert
         expected, logits = results
     else:

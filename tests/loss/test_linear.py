@@ -110,7 +110,8 @@ class Matmuls(TorchDispatchMode):
                 return op._op_dk(key, *args)
         if op.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
             a, b = [each for each in args if torch.is_tensor(each)][-2:]
-            self.products += a.numel() * b.shape[1]
+            if len(a) > 1:  # a GPU sums the bias's gradient with a row of ones
+                self.products += a.numel() * b.shape[1]
         return op(*args, **kwargs or {})
 
 

@@ -109,8 +109,9 @@ def test_the_bytes_are_vllm_s(layout, dtype, with_q):
         ours["cos_sin"] = theirs["cos_sin"] = None
     q, their_q = call(ours), peers.bind_vllm(**named_by(peers.bind_vllm, theirs))()
     check_same_bits("the pool", bits(ours["pool"]), bits(theirs["pool"]))
-    if with_q:
-        check_same_bits("q", q, their_q)
+    if with_q:  # its kernel for a plain cache does not turn the Q of a padding token
+        turned = ours["slot_mapping"] >= (0 if layout == "plain" else -1)
+        check_same_bits("q", q[turned], their_q[turned])
 
 
 @pytest.mark.usefixtures("fresh_compiler")
