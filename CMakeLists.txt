@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.26)
-project(seamops VERSION 0.1.0 LANGUAGES C CXX)
+project(seamops VERSION 0.2.0 LANGUAGES C CXX)
 
 set(SEAMOPS_GPU AUTO CACHE STRING "GPU back end: AUTO, CUDA, HIP or NONE")
 option(SEAMOPS_BUILD_TORCH "Build the PyTorch binding" OFF)

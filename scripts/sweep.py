@@ -22,12 +22,15 @@ from seamops._kit.attention import workloads as attention
 from seamops._kit.attention.case import Case as Prologue
 from seamops._kit.attention.case import Store
 from seamops._kit.bench import timing
+from seamops._kit.bench.described import described
 from seamops._kit.bench.workload import Target, Workload
 from seamops._kit.engram import workloads as engram
+from seamops._kit.jagged import sequence_workloads as sequences
 from seamops._kit.jagged import workloads as jagged
 from seamops._kit.jagged.case import Case as Jagged
 from seamops._kit.moe import workloads as moe
 from seamops._kit.moe.case import Case as Moe
+from seamops._kit.stores import FP8_BLOCKS, FP8_ROWS
 
 GPU = torch.device("cuda")
 MOVED = 256_000_000
@@ -78,6 +81,80 @@ def prologues(case: Prologue) -> dict[str, Workload]:
     return {"bf16": prologue(case), "fp8": prologue(case, True)}
 
 
+def each_of(lines: dict[str, tuple[str, dict[str, Any]]], **sizes: Any) -> dict[str, Workload]:
+    """Each line is an operator, with options beyond the `sizes` that they share."""
+    return {
+        line: described(operator, "", sizes | options, Target(), GPU)
+        for line, (operator, options) in lines.items()
+    }
+
+
+def norms(width: int, tokens: int = 0) -> dict[str, Workload]:
+    lines: dict[str, tuple[str, dict[str, Any]]] = {
+        "add and norm": ("add_rms_norm", {}),
+        "into fp8 blocks": ("add_rms_norm", dict(FP8_BLOCKS)),
+        "norm backward": ("add_rms_norm_backward", {"gradients": "shared"}),
+    }
+    return each_of(lines, width=width, tokens=tokens or MOVED // (8 * width))
+
+
+def activations(width: int, tokens: int = 0) -> dict[str, Workload]:
+    lines: dict[str, tuple[str, dict[str, Any]]] = {
+        "SwiGLU": ("gated_activation", {}),
+        "SwiGLU into fp8 blocks": ("gated_activation", dict(FP8_BLOCKS)),
+        "SwiGLU into fp8 rows": ("gated_activation", dict(FP8_ROWS)),
+        "SwiGLU backward": ("gated_activation_backward", {}),
+    }
+    return each_of(lines, width=width, tokens=tokens or MOVED // (6 * width))
+
+
+def training_prologues(width: int, factor: int = 1) -> dict[str, Workload]:
+    lines: dict[str, tuple[str, dict[str, Any]]] = {
+        "training prologue": ("qkv_norm_rope", {}),
+        "its backward": ("qkv_norm_rope_backward", {}),
+    }
+    tokens = factor * MOVED // (200 * width)
+    return each_of(lines, q_heads=32, kv_heads=8, width=width, tokens=tokens)
+
+
+def losses(classes: int, factor: int = 1) -> dict[str, Workload]:
+    lines: dict[str, tuple[str, dict[str, Any]]] = {
+        "loss": ("cross_entropy", {}),
+        "loss backward": ("cross_entropy_backward", {}),
+    }
+    return each_of(lines, width=classes, tokens=factor * MOVED // (2 * classes))
+
+
+def gates(experts: int, factor: int = 1) -> dict[str, Workload]:
+    lines: dict[str, tuple[str, dict[str, Any]]] = {
+        f"{scoring} gate": ("moe_gate", {"scoring": scoring}) for scoring in ("softmax", "sigmoid")
+    }
+    return each_of(lines, experts=experts, k=min(8, experts // 4), tokens=8192 * factor)
+
+
+def latents(heads: int, factor: int = 1) -> dict[str, Workload]:
+    lines: dict[str, tuple[str, dict[str, Any]]] = {"latent prologue": ("mla_norm_rope", {})}
+    sizes = {"q_heads": heads, "q_width": 128, "latent": 512, "rope": 64}
+    return each_of(lines, tokens=factor * MOVED // (768 * (heads + 3)), **sizes)
+
+
+def engram_layers(width: int, factor: int = 1) -> dict[str, Workload]:
+    tokens = factor * MOVED // (32 * width)
+    rows: dict[str, Any] = {"tokens": tokens, "branches": 4, "width": width}
+    channels: dict[str, Any] = {"batch": 1, "length": tokens, "width": 4 * width}
+    return each_of({
+        "gate": ("engram_gate", rows),
+        "gate backward": ("engram_gate_backward", rows),
+        "convolution": ("causal_conv", channels),
+        "convolution backward": ("causal_conv_backward", channels),
+    })  # fmt: skip
+
+
+def poolings(width: int, length: int, factor: int = 1) -> dict[str, Workload]:
+    case = Jagged(factor * MOVED // (width * length), (length,), width)
+    return sequences.of_case(case, GPU)
+
+
 def points() -> Iterator[Point]:
     plots: dict[str, tuple[list[int], Callable[[int], dict[str, Workload]]]] = {
         "prologue: tokens": (TOKENS, lambda n: prologues(Prologue(n))),
@@ -109,6 +186,16 @@ def points() -> Iterator[Point]:
             lambda n: embeddings(n, MOVED // (4 * n + 8)),
         ),
         "embeddings: ids": ([n * 16 for n in TOKENS], lambda n: embeddings(256, n)),
+        "norms: H": ([256, 576, 896, 1536, 2880, 3584, 5120, 7168, 8192, 12288, 16384], norms),
+        "norms: tokens": (TOKENS[:-1], partial(norms, 4096)),
+        "activations: I": ([256, 512, 1408, 2880, 4864, 9728, 14336, 18944, 28672], activations),
+        "training prologue: D": ([64, 80, 96, 128, 192, 256], training_prologues),
+        "loss: classes": ([1000, 8192, 32003, 50257, 128256, 262144], losses),
+        "gate: experts, at 8192 tokens": ([8, 32, 60, 128, 160, 384, 512, 1024], gates),
+        "latent prologue: Q heads": ([8, 16, 20, 64, 128], latents),
+        "Engram layer: H": ([1024, 2048, 2560, 5120, 7168], engram_layers),
+        "sequences: D": ([16, 32, 64, 96, 128, 512, 2048], lambda n: poolings(n, 256)),
+        "sequences: L, at D=128": ([4, 16, 64, 200, 1000, 30000], partial(poolings, 128)),
     }
     for plot, (places, make) in plots.items():
         for place in places:
@@ -124,6 +211,9 @@ def scaled(factor: int) -> dict[str, Workload]:
         "route": moe.route(Moe(8192 * factor), 0, GPU),
     }
     found |= mixture(Moe(4096 * factor, 7168)) | conversions(Jagged(1024 * factor, (1024,), 256))
+    found |= norms(4096, 8192 * factor) | activations(12288, 4096 * factor)
+    found |= training_prologues(128, factor) | losses(151936, factor) | gates(128, factor)
+    found |= latents(128, factor) | engram_layers(4096, factor) | poolings(256, 1024, factor)
     return (
         found
         | embeddings(256, 2**20 * factor)

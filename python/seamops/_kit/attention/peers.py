@@ -15,7 +15,7 @@ from seamops._kit.accuracy import bits
 from seamops._kit.attention import reference
 from seamops._kit.attention.case import Case
 from seamops._kit.attention.reference import Arguments
-from seamops._kit.bench.peers import store
+from seamops._kit.bench.peers import store, vllm_ops
 
 Result = tuple[Tensor, Tensor | None]
 
@@ -120,6 +120,31 @@ def bind_plain(function: Callable[..., Result], args: Arguments) -> Callable[[],
         listed = reference.mrope_axes(section, args["mrope_interleaved"]) * 2
         axes = torch.tensor(listed, device=args["qkv"].device)
     return functools.partial(function, args, axes)
+
+
+def vllm_can_run(case: Case, device: torch.device) -> bool:
+    """Its kernels take these sizes with any number of heads, and no other option."""
+    is_plain = case == Case(case.tokens, case.q_heads, case.kv_heads, case.width)
+    return is_plain and device.type == "cuda" and importlib.util.find_spec("vllm") is not None
+
+
+def bind_vllm(case: Case, args: Arguments) -> Callable[[], None]:
+    """One kernel norms and turns Q and K in place, and another writes the cache if there is one."""
+    qkv, ops = args["qkv"], vllm_ops()
+    heads = case.q_heads, case.kv_heads, case.kv_heads
+    _, k, v = qkv.unflatten(1, (-1, case.width)).split(heads, 1)
+    caches, one = (args["k_cache"], args["v_cache"]), qkv.new_ones(1, dtype=torch.float32)
+
+    def call() -> None:
+        ops.fused_qk_norm_rope(
+            qkv, *heads, case.width, EPS, args["q_gamma"], args["k_gamma"],
+            args["cos_sin"], True, args["positions"], -1,
+        )  # fmt: skip
+        if caches[0] is not None:
+            write = torch.ops._C_cache_ops.reshape_and_cache_flash
+            write(k, v, *caches, args["slot_mapping"], "auto", one, one)
+
+    return call
 
 
 def hpc_ops_can_run(case: Case, device: torch.device) -> bool:

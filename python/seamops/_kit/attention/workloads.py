@@ -138,6 +138,8 @@ def _in_place(tokens: int, device: torch.device) -> Workload:
         return 2 * (args["q_out"].nbytes + args["k_out"].nbytes) + indexed
 
     contenders = {"seamops": calling(seamops.qkv_norm_rope_cache)}
+    if peers.vllm_can_run(case, device):
+        contenders["vllm"] = functools.partial(peers.bind_vllm, case)
     return Workload(
         f"64/8 bf16 in place T={tokens}", Target(), make_inputs, floor_bytes, verify, contenders
     )
@@ -151,6 +153,8 @@ def workload(name: str, case: Case, target: Target, device: torch.device) -> Wor
     }
     if peers.hpc_ops_can_run(case, device):
         contenders["hpc-ops"] = peers.bind_hpc_ops
+    if peers.vllm_can_run(case, device):  # last, since it overwrites its input
+        contenders["vllm"] = functools.partial(peers.bind_vllm, case)
     return Workload(
         name=name,
         target=target,

@@ -16,7 +16,7 @@ from rich.text import Text
 
 import seamops
 from seamops._kit import devices
-from seamops._kit.bench import layer_steps
+from seamops._kit.bench import layer_steps, timing
 from seamops._kit.bench.layer_steps import Model, Phase, Step
 from seamops._kit.cases.names import printable
 from seamops._kit.reports import output, terminal
@@ -42,6 +42,7 @@ class Figures:
     seams_us: float | None
     launches: float | None
     peak_mib: float | None
+    wall_spread_us: float
 
 
 def measure(
@@ -73,7 +74,9 @@ def measure(
         # Liger's experts have their seams inside its own matmuls.
         is_split = not (name == "liger" and "num_experts" in model.sizes)
         seams = _seams(step, device) if is_split else (None, None)
+        whole: tuple[float | None, ...]
         whole = statistics.median(walls[name]), *seams, _peak_mib(step, device)
+        whole += (timing.spread_of(walls[name]),)
         found[name] = Figures(*(x if x is None else x / model.layers for x in whole))  # type: ignore[arg-type]
     return found, failures
 
@@ -169,7 +172,7 @@ def main(options: argparse.Namespace) -> int:
 
 def _table(name: str, figures: dict[str, Figures]) -> Table:
     table = Table(f"{name}: one layer", box=box.MARKDOWN)
-    for heading in ("wall, µs", "seams, µs", "launches", "peak, MiB"):
+    for heading in ("wall, µs", "seams, µs", "launches", "peak, MiB", "wall's spread"):
         table.add_column(heading, justify="right")
     for contender, each in figures.items():
         table.add_row(contender, *("" if x is None else f"{x:.1f}" for x in asdict(each).values()))

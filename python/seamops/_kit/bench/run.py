@@ -1,6 +1,7 @@
 """Measures workloads."""
 
 import functools
+import statistics
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -25,6 +26,7 @@ class Row:
     host_us_of_add: float | None = None
     remarks: str | None = None
     failures: dict[str, str] = field(default_factory=dict)
+    spread_us: dict[str, float] = field(default_factory=dict)
 
     def share(self, contender: str = "seamops") -> float:
         return self.floor_us / self.us[contender]
@@ -62,12 +64,13 @@ def measure(
             continue
         try:
             calls = [bind(inputs) for inputs in sets]
-            row.us[name] = timing.time_calls(calls, device, in_graph=name not in workload.syncing)
+            times = timing.sample_calls(calls, device, in_graph=name not in workload.syncing)
         except Exception as error:
             if name == "seamops":
                 raise
             row.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
             continue
+        row.us[name], row.spread_us[name] = statistics.median(times), timing.spread_of(times)
         if profile and name == "seamops":
             timing.save_profile(calls[0], device, profile)
         if workload.matmul_feeds is not None and device.type == "cuda":

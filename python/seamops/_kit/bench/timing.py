@@ -30,7 +30,24 @@ def time_calls(
     in_graph: bool = True,
     budget: float | None = None,
 ) -> float:
-    """The median time of one call, where `calls` do the same work on different inputs.
+    """The median of `sample_calls`."""
+    return statistics.median(sample_calls(calls, device, in_graph=in_graph, budget=budget))
+
+
+def spread_of(times: Sequence[float]) -> float:
+    """From the first decile to the ninth."""
+    deciles = statistics.quantiles(times, n=10, method="inclusive")
+    return deciles[-1] - deciles[0]
+
+
+def sample_calls(
+    calls: Sequence[Call],
+    device: torch.device,
+    *,
+    in_graph: bool = True,
+    budget: float | None = None,
+) -> list[float]:
+    """Several times of one call, where `calls` do the same work on different inputs.
 
     Calls that sync with the host cannot be `in_graph`. Timing goes on for about `budget`.
     """
@@ -79,7 +96,7 @@ def host_times(calls: Sequence[Call], device: torch.device) -> list[float]:
     return list(map(statistics.median, times))
 
 
-def _time_gpu(calls: Sequence[Call], in_graph: bool, budget: float) -> float:
+def _time_gpu(calls: Sequence[Call], in_graph: bool, budget: float) -> list[float]:
     rounds = -(-_LEAST_LAUNCHES // len(calls))
     # Each result lives until its set's next turn, so that outputs rotate as inputs do.
     results: list[Any] = [None] * len(calls)
@@ -92,7 +109,7 @@ def _time_gpu(calls: Sequence[Call], in_graph: bool, budget: float) -> float:
 
     batch = _capture(run_all) if in_graph else run_all
     repeats = min(max(int(budget / _time_events(batch, 1)[0]), 5), 200)
-    return statistics.median(_time_events(batch, repeats)) / (rounds * len(calls))
+    return [each / (rounds * len(calls)) for each in _time_events(batch, repeats)]
 
 
 def _release_cached_memory() -> None:
@@ -119,11 +136,11 @@ def _time_events(call: Call, count: int) -> list[float]:
     return [start.elapsed_time(end) * 1e3 for start, end in itertools.pairwise(events)]
 
 
-def _time_cpu(calls: Sequence[Call], budget: float) -> float:
+def _time_cpu(calls: Sequence[Call], budget: float) -> list[float]:
     times: list[float] = []
     while len(times) < 3 or sum(times) < budget:
         start = time.perf_counter()
         for call in calls:
             call()
         times.append((time.perf_counter() - start) * 1e6)
-    return statistics.median(times) / len(calls)
+    return [each / len(calls) for each in times]

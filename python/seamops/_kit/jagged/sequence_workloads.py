@@ -54,6 +54,19 @@ def bag_rows(device: torch.device) -> list[Workload]:
     return _rows("embedding_bag", "bag", _BAGS, _bags, _bag, device)
 
 
+def of_case(case: Case, device: torch.device) -> dict[str, Workload]:
+    """For a sweep: a row for each of the three kernels."""
+    kinds: list[tuple[str, str, Make, Callable[..., Any]]] = [
+        ("jagged_concat", "concat", _pair, _concat),
+        ("jagged_reduce", "sum", _sequences, _reduce),
+        ("embedding_bag", "bag", _bags, _bag),
+    ]
+    return {
+        title: _rows(name, title, {"": case}, make, eager, device)[0]
+        for name, title, make, eager in kinds
+    }
+
+
 def _rows(
     name: str,
     title: str,
