@@ -1,108 +1,71 @@
-"""Makes the manual's tables and plots of speed.
+"""Rewrites the manual's tables and charts of speed from the results in docs/results.
 
-python scripts/figures.py table BENCH.json...   prints a table for docs/performance.md
-python scripts/figures.py chart OUT.svg         draws the README's chart, from that page
-python scripts/figures.py sweep SWEEP.json OUT.svg   plots what scripts/sweep.py measured
+    python scripts/figures.py
+
+A page marks where a table goes with the lines `<!-- figures: NAME -->` and `<!-- end -->`, and NAME
+is a function in figure_tables.py. A chart notes the results that it was drawn from.
 """
 
-import json
+import hashlib
 import re
-import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+import figure_tables
 import matplotlib
+from figure_tables import ROOT, records, rows_of
 from matplotlib.figure import Figure
 
-from seamops._kit.bench.run import Row
-from seamops._kit.bench.workload import Target
 from seamops._kit.reports.plots import STYLE
-from seamops._kit.reports.results import format_us
 
-PAGE = Path(__file__).parent.parent / "docs/performance.md"
+BLOCK = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.S)
 CHARTED = {
+    "add_rms_norm H=4096 T=8192, fp8 blocks": "add and norm, into fp8",
+    "add_rms_norm_backward H=4096 T=8192": "add and norm, backward",
+    "SwiGLU I=768 T=65536, fp8 blocks": "SwiGLU, into fp8",
     "64/8 bf16 T=8192": "attention prologue",
-    "64/8 fp8 T=8192": "attention prologue, into fp8",
-    "combine H=7168 K=8 T=4096": "MoE combine",
-    "combine backward H=7168 K=8 T=4096": "MoE combine, backward",
-    "dispatch H=7168 K=8 T=4096": "MoE dispatch",
+    "training 32/8": "attention prologue, for training",
+    "backward 32/8": "attention prologue, backward",
+    "128 heads in place, bf16 T=8192": "latent attention's prologue",
     "to jagged, B=1024 L=1024 D=256": "dense to jagged",
-    "to dense, B=1024 L=1024 D=256": "jagged to dense",
-    "fetch H=256, uniform": "embedding fetch",
-    "gradient H=256, uniform": "embedding gradient",
+    "bag, B=32768 L=32 H=256": "embedding bag",
+    "engram_gate 4 x 4096 T=2560": "Engram's gate",
 }
-COLOURS = {"seamops": "#0b6bcb", "best other": "#f0a030", "torch.compile": "#777", "eager": "#bbb"}
+COLOURS = {
+    "seamops": "#0b6bcb",
+    "Liger or vLLM": "#f0a030",
+    "torch.compile": "#777",
+    "PyTorch eager": "#bbb",
+}
 
 
-def read(path: str) -> Any:
-    return json.loads(Path(path).read_bytes())
-
-
-def line(name: str, us: dict[str, float] | None = None, share: str = "") -> str:
-    times = {peer: format_us(time) for peer, time in (us or {}).items()}
-    ours, eager, compiled = (times.pop(peer, "") for peer in ("seamops", "eager", "compile"))
-    others = ", ".join(f"{peer} {time}" for peer, time in times.items())
-    return f"| {' | '.join([name, ours + share, eager, compiled, others])} |"
-
-
-def lines_of(row: Row) -> Iterator[str]:
-    share = f" ({row.share():.1%})" if row.target.share else ""
-    yield line(row.name, row.us, share)
-    if row.us_behind_matmul:
-        yield line("… behind a matmul", us=row.us_behind_matmul)
-    if row.host_us and row.host_us_of_add:
-        yield line("… host time", us={"seamops": row.host_us, "`torch.add`": row.host_us_of_add})
-
-
-def table(*paths: str) -> None:
-    print("| workload | seamops | eager | `torch.compile` | others |")
-    print("| --- | ---: | ---: | ---: | --- |")
-    for record in map(read, paths):
-        latest_family = None
-        for row in record["rows"]:
-            if (family := row["family"]) != latest_family:
-                print(line(f"**{family}**, copy rate {record['copy_gb_per_s']:.0f} GB/s"))
-                latest_family = family
-            fields = {name: row[name] for name in row.keys() & Row.__dataclass_fields__.keys()}
-            fields["target"] = Target(**row["target"])
-            print(*lines_of(Row(**fields)), sep="\n")
-
-
-def shares_of(workload: str) -> dict[str, float]:
-    """From its first row on the page, which is the GPU's."""
-    rows = [text.split("|")[1:-1] for text in PAGE.read_text("utf-8").splitlines()]
-    _, ours, eager, compiled, others = next(r for r in rows if r and r[0].strip() == workload)
-    time, share = map(float, re.findall(r"[\d.]+", ours))
-    cells = {"seamops": f" {time}", "best other": others, "torch.compile": compiled, "eager": eager}
-    return {
-        name: share * time / min(map(float, times))
-        for name, cell in cells.items()
-        if (times := re.findall(r" ([\d.]+)", cell))
-    }
-
-
-def chart(out: str) -> None:
-    figure = Figure((7.5, 5), layout="constrained")
-    axes = figure.subplots()
-    for row, workload in enumerate(CHARTED):
-        shares = shares_of(workload)
-        for place, (name, share) in enumerate(shares.items()):
-            height = row + (place - (len(shares) - 1) / 2) * 0.21
+def speed() -> Figure:
+    figure = Figure((7.5, 6), layout="constrained")
+    axes, rows = figure.subplots(), {row["name"]: row for row in rows_of("gpu")}
+    for place, workload in enumerate(CHARTED):
+        us = rows[workload]["us"]
+        library = min((us[name] for name in ("liger", "vllm") if name in us), default=None)
+        times = zip(COLOURS, (us["seamops"], library, us.get("compile"), us["eager"]), strict=True)
+        timed = {name: time for name, time in times if time}
+        for index, (name, time) in enumerate(timed.items()):
             bar = axes.barh(
-                height, share, 0.19, color=COLOURS[name], label=name if row == 0 else ""
+                place + (index - (len(timed) - 1) / 2) * 0.21,
+                100 * rows[workload]["floor_us"] / time,
+                0.19,
+                color=COLOURS[name],
+                label=name if place == 0 else "",
             )
             axes.bar_label(bar, fmt="%.0f", padding=2, fontsize=7)
     axes.set_yticks(range(len(CHARTED)), CHARTED.values())
     axes.set(xlabel="speed, as a percentage of a plain copy's", ylim=(len(CHARTED) - 0.5, -0.6))
     figure.legend(loc="outside upper center", ncols=len(COLOURS), frameon=False)
-    figure.savefig(out, metadata={"Date": None})
+    return figure
 
 
-def sweep(path: str, out: str) -> None:
+def sweep() -> Figure:
     plots: dict[str, dict[str, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
-    for point in read(path)["points"]:
+    for point in records("sweep")[0]["points"]:
         plots[point["plot"]][point["line"]].append((point["place"], 100 * point["share"]))
     rows = -(-len(plots) // 3)
     figure = Figure((10, 2.4 * rows), layout="constrained")
@@ -113,12 +76,44 @@ def sweep(path: str, out: str) -> None:
         axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")
         axes.legend(frameon=False, fontsize=7)
     figure.supylabel("share of the floor, %")
-    figure.savefig(out, metadata={"Date": None})
+    return figure
+
+
+# Each chart's file, with what draws it and from which results.
+CHARTS: dict[Path, tuple[Callable[[], Figure], str]] = {
+    ROOT / "docs/speed.svg": (speed, "gpu"),
+    ROOT / "docs/sweep.svg": (sweep, "sweep"),
+}
+
+
+def charts() -> dict[Path, tuple[Callable[[], Figure], str]]:
+    """Those whose results are stored."""
+    return {path: chart for path, chart in CHARTS.items() if records(chart[1])}
+
+
+def source_of(results: str) -> str:
+    return f"results {hashlib.sha256(repr(records(results)).encode()).hexdigest()[:16]}"
+
+
+def pages() -> dict[Path, str]:
+    """Each page that has tables, as it should read."""
+
+    def filled(found: re.Match[str]) -> str:
+        return "\n".join([found[1], *getattr(figure_tables, found[2])(), "", found[3]])
+
+    texts = {
+        page: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    }
+    return {page: BLOCK.sub(filled, text) for page, text in texts.items() if BLOCK.search(text)}
+
+
+def main() -> None:
+    for page, text in pages().items():
+        page.write_text(text, "utf-8")
+    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+        for path, (draw, results) in charts().items():
+            draw().savefig(path, metadata={"Date": None, "Source": source_of(results)})
 
 
 if __name__ == "__main__":
-    commands: dict[str, Callable[..., None]] = {"table": table, "chart": chart, "sweep": sweep}
-    if len(sys.argv) < 3 or sys.argv[1] not in commands:
-        sys.exit(__doc__)
-    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        commands[sys.argv[1]](*sys.argv[2:])
+    main()

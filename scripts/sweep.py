@@ -3,7 +3,7 @@
     python scripts/sweep.py sweep.json
     python scripts/sweep.py --awkward sweep.json     only the awkward inputs, in seconds
 
-It needs a GPU with 60 GB. scripts/figures.py draws the results.
+It needs a GPU with 60 GB. scripts/figures.py draws the results, if they are in docs/results.
 """
 
 import argparse
