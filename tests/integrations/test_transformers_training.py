@@ -1,6 +1,7 @@
 """An accelerated model beside what people train with."""
 
 import copy
+import weakref
 from unittest import mock
 
 import pytest
@@ -342,3 +343,15 @@ def test_a_graph_of_gradients_outlives_an_ordinary_backward_pass(device):
     assert_close(
         *map(second_derivative, stock_and_accelerated("qwen3", device)), atol=1e-4, rtol=1e-4
     )
+
+
+@torch.no_grad()
+def test_an_mlp_frees_its_gate_before_its_last_projection(device):
+    model, gates, alive = build("qwen3", device), [], []
+    accelerate(model)
+    mlp = model.model.layers[0].mlp
+    mlp.gate_proj.register_forward_hook(lambda _, __, gate: gates.append(weakref.ref(gate)))
+    mlp.down_proj.register_forward_pre_hook(lambda *_: alive.append(gates[-1]() is not None))
+    with traced_calls("gated_activation") as calls:
+        model(**prompts(device))
+    assert (calls(), alive) == (LAYERS, [False])

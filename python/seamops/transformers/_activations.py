@@ -13,6 +13,8 @@ from seamops.transformers._rewriting.patterns import Match, absorb, find, match
 from seamops.transformers._rewriting.program import STEP, Program
 from seamops.transformers._support import alike, require_runnable
 
+_Deferred = tuple[Tensor, Tensor, str]  # a gate, an up and their activation
+
 _CLASSES = {
     "SiLUActivation": "silu",
     "GELUActivation": "gelu",
@@ -107,8 +109,10 @@ def _fuse_with_projection(
     users = (user for each in private for user in program.users(each))
     if not private.isdisjoint(program.returned()) or any(user not in formula for user in users):
         return False
-    call = program.call(activate_and_project, *inputs, *linears, taken["LINEAR"], **options)
-    return program.replace([statement, projection], f"{result} = {call}")
+    # Two statements, so that the gate and the up can be freed between them.
+    first = program.call(activate_or_defer, *inputs, *linears, taken["LINEAR"], **options)
+    second = program.call(project, name, taken["LINEAR"])
+    return program.replace([statement, projection], f"{name} = {first}\n{result} = {second}")
 
 
 def fuse(program: Program) -> None:
@@ -146,10 +150,19 @@ def activate_pair(gate: Tensor, up: Any, **options: Any) -> Tensor:
     return seamops.gated_activation(alike(gate, up), **options)
 
 
-def activate_and_project(gate: Tensor, up: Tensor, *linears: Any, activation: str) -> Tensor:
-    if not _consuming.may_consume(gate, up, *linears):
-        return linears[-1](activate_pair(gate, up, activation=activation))
-    return _consuming.ProjectedActivation.apply(*alike(gate, up), linears[-1].weight, activation)
+def activate_or_defer(
+    gate: Tensor, up: Tensor, *linears: Any, activation: str
+) -> Tensor | _Deferred:
+    if _consuming.may_consume(gate, up, *linears):
+        return gate, up, activation
+    return activate_pair(gate, up, activation=activation)
+
+
+def project(activated: Tensor | _Deferred, linear: Any) -> Tensor:
+    if not isinstance(activated, tuple):
+        return linear(activated)
+    gate, up, activation = activated
+    return _consuming.ProjectedActivation.apply(*alike(gate, up), linear.weight, activation)
 
 
 MLP = Kind("MLP", (fuse, _projections.merge_in_mlp))
