@@ -10,6 +10,7 @@ import shutil
 import threading
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 from checkpoints.common import Model, assert_same, files_of, flip_bit, state_of, trained
@@ -209,3 +210,21 @@ def test_any_shape_and_strides_are_cut_into_blocks(tmp_path, monkeypatch, block_
     save_checkpoint(tmp_path, made(0))
     load_checkpoint(tmp_path, model := made(1))
     assert_same(state_of(model), state_of(made(0)))
+
+
+def test_a_lost_manifest_does_not_pass_for_a_new_run(tmp_path):
+    for _ in range(2):
+        save_checkpoint(tmp_path, Model(), keep=numpy.uint8(2))
+    (tmp_path / "manifest.json").unlink()
+    with pytest.warns(UserWarning, match="no manifest.json, but it has save-1, save-2"):
+        assert engram.list_checkpoints(tmp_path) == []
+    with pytest.raises(FileNotFoundError, match="save-1, save-2; load one by its own path"):
+        load_checkpoint(tmp_path, Model())
+
+
+def test_a_deleted_save_does_not_count_as_kept(tmp_path):
+    for _ in range(2):
+        save_checkpoint(tmp_path, Model(), keep=2)
+    shutil.rmtree(tmp_path / "save-2")
+    save_checkpoint(tmp_path, Model(), keep=2)
+    assert [path.name for path in engram.list_checkpoints(tmp_path)] == ["save-1", "save-3"]

@@ -223,3 +223,46 @@ def test_an_optimiser_that_was_not_saved_is_refused(tmp_path):
     with refused("has no optimiser of body.weight, spare.weight"):
         load_checkpoint(tmp_path, model, optimisers_of(model))
     assert_same(state_of(model), state_of(Model(seed=1)))
+
+
+def test_a_rollback_lets_the_models_zero_grad_drop_a_tables_gradient(tmp_path):
+    (model, optimisers), straight = trained(2), trained(3)
+    save_checkpoint(tmp_path, model, optimisers)
+    (model(2) * torch.nan).backward()
+    load_checkpoint(tmp_path, model, optimisers)
+    model.zero_grad()
+    train(model, optimisers, [2])
+    assert_same(state_of(model, optimisers), state_of(*straight))
+
+
+def test_training_goes_on_after_a_load_in_inference_mode(tmp_path):
+    save_checkpoint(tmp_path, *trained(2))
+    model, optimisers = trained(0, seed=1)
+    with torch.inference_mode():
+        load_checkpoint(tmp_path, model, optimisers)
+    train(model, optimisers, [2])
+    assert_same(state_of(model, optimisers), state_of(*trained(3)))
+
+
+def test_what_was_made_in_inference_mode_loads_in_it(tmp_path):
+    saved = trained(2)
+    save_checkpoint(tmp_path, *saved)
+    with torch.inference_mode():
+        model, optimisers = trained(0, seed=1)
+        load_checkpoint(tmp_path, model, optimisers)
+    assert_same(state_of(model, optimisers), state_of(*saved))
+
+
+def test_one_optimiser_needs_no_list(tmp_path):
+    saved, (model, optimisers) = trained(2), trained(0, seed=1)
+    save_checkpoint(tmp_path, saved[0], seamops.optim.Combined(*saved[1]))
+    load_checkpoint(tmp_path, model, seamops.optim.Combined(*optimisers))
+    assert_same(state_of(model, optimisers), state_of(*saved))
+
+
+@pytest.mark.parametrize("call", [save_checkpoint, load_checkpoint])
+def test_a_scheduler_is_no_optimiser(tmp_path, call):
+    model, optimisers = trained(1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimisers[0], 1)
+    with pytest.raises(RuntimeError, match=r"optimizers\[2\] is a StepLR.*goes in extra"):
+        call(tmp_path, model, [*optimisers, scheduler])

@@ -234,3 +234,11 @@ def test_rows_past_32_bits(device, path):
         grad_logits=grad_logits,
     )
     row_calls.assert_same(moved, results)
+
+
+@pytest.mark.parametrize("low", [-39, -41, -104, -1e4, -math.inf])
+def test_a_graph_of_gradients_takes_masked_experts(device, low):
+    logits = torch.tensor([[low, low, 1.0]], device=device, requires_grad=True)
+    total = seamops.moe_gate(logits, 2, scoring="sqrt_softplus")[0].sum()
+    (grad,) = torch.autograd.grad(total, logits, create_graph=True)
+    assert grad[0, 0].item() == pytest.approx(math.exp(low / 2) / 2, rel=1e-5, abs=0)

@@ -293,6 +293,8 @@ class TableStorage(Reachable):
         }
         self._load(parts, assign=metadata.get("assign_to_params_buffers", False))
         self._unloaded = self._unloaded.difference(parts)
+        if parts:  # the gradient is of other weights now, so a parent's zero_grad need not spare it
+            self._gradients.is_stepped = True
 
 
 def no_saved_value(owner: str, name: str) -> RuntimeError:

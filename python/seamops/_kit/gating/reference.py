@@ -4,11 +4,15 @@ import torch
 from torch import Tensor
 
 EPSILON = 1e-20
+_EXPONENTIAL_BELOW = -40.0
 
 
 def score(logits: Tensor, scoring: str = "softmax") -> Tensor:
     if scoring == "sqrt_softplus":
-        return torch.logaddexp(logits, torch.zeros_like(logits)).sqrt()
+        # Down there softplus is exp to the last bit, and the root of its underflow has no slope.
+        high, low = logits.clamp(min=_EXPONENTIAL_BELOW), logits.clamp(max=_EXPONENTIAL_BELOW)
+        roots = torch.logaddexp(high, torch.zeros_like(high)).sqrt()
+        return torch.where(logits < _EXPONENTIAL_BELOW, (low / 2).exp(), roots)
     return logits.softmax(-1) if scoring == "softmax" else logits.sigmoid()
 
 

@@ -7,6 +7,7 @@ random id, and a file is removed only by an id that this folder's manifest or lo
 import contextlib
 import errno
 import fcntl
+import glob
 import os
 import re
 import warnings
@@ -15,6 +16,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from seamops.engram._checkpoints import sealed
+from seamops.engram._checkpoints.format2 import INDEX
+from seamops.engram._checkpoints.names import listed
 
 MANIFEST = "manifest.json"
 LOCK = ".seamops-lock"
@@ -31,7 +34,21 @@ Entry = dict[str, Any]
 
 def list_checkpoints(folder: str | os.PathLike[str]) -> list[Path]:
     """The finished saves in `folder`, oldest first. `load_checkpoint` takes any of them."""
-    return [Path(folder) / save["name"] for save in read_manifest(Path(folder), "list_checkpoints")]
+    saves = read_manifest(Path(folder), "list_checkpoints")
+    if not saves and (problem := unlisted(Path(folder))):
+        warnings.warn(f"list_checkpoints: {problem}", stacklevel=2)
+    return [Path(folder) / save["name"] for save in saves]
+
+
+def unlisted(root: Path) -> str | None:
+    """What to say of a folder with no manifest, if it has whole saves all the same."""
+    notes = (root / LOCK).read_text(errors="replace") if os.access(root / LOCK, os.R_OK) else ""
+    to_go = {name for name, _ in _NOTE.findall(notes)}
+    # `Path.glob` would raise if a failed save's subfolder went meanwhile.
+    indexes = glob.glob(f"save-*/*.{INDEX}", root_dir=root)
+    if names := sorted({Path(index).parent.name for index in indexes} - to_go):
+        return f"{root} has no {MANIFEST}, but it has {listed(names)}; load one by its own path"
+    return None
 
 
 def read_manifest(root: Path, caller: str) -> list[Entry]:

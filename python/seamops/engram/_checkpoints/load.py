@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,21 @@ from torch import Tensor, nn
 
 from seamops.engram._checkpoints import format1, format2, values
 from seamops.engram._checkpoints.background import await_latest
-from seamops.engram._checkpoints.folder import FORMAT_1, MANIFEST, Entry, read_manifest, reading
+from seamops.engram._checkpoints.folder import (
+    FORMAT_1,
+    MANIFEST,
+    Entry,
+    read_manifest,
+    reading,
+    unlisted,
+)
 from seamops.engram._checkpoints.names import Names, listed, unwrapped
-from seamops.engram._checkpoints.optimizers import NamedOptimizer, OptimizerLoader, separated
+from seamops.engram._checkpoints.optimizers import (
+    NamedOptimizer,
+    OptimizerLoader,
+    Optimizers,
+    separated,
+)
 from seamops.engram._checkpoints.ranks import Ranks
 from seamops.engram._checkpoints.targets import Targets, expect_match
 from seamops.engram._checkpoints.tensors import has_parts
@@ -29,7 +41,7 @@ _Used = tuple[set[str], set[tuple[int, str]]]
 def load_checkpoint(
     folder: str | os.PathLike[str],
     model: nn.Module,
-    optimizers: Sequence[torch.optim.Optimizer] = (),
+    optimizers: Optimizers = (),
     *,
     group: Any = None,
 ) -> Any:
@@ -43,7 +55,7 @@ def load_checkpoint(
         RuntimeError: on every rank and before anything is changed, if the checkpoint is damaged,
             lacks a weight, or has another shape or hash layout.
     """
-    ranks, load = Ranks(group), _Load(unwrapped(model), separated(optimizers))
+    ranks, load = Ranks(group), _Load(unwrapped(model), separated(optimizers, "load_checkpoint"))
     await_latest()
     with contextlib.ExitStack() as lock:
 
@@ -76,7 +88,18 @@ def _find(folder: Path) -> tuple[str, Entry]:
         for save in read_manifest(folder.absolute().parent, "load_checkpoint"):
             if save["name"] == folder.absolute().name:
                 return ".", save
-    raise FileNotFoundError(f"load_checkpoint: {folder} has no finished checkpoint")
+    problem = unlisted(folder) or f"{folder} has no finished checkpoint"
+    raise FileNotFoundError(f"load_checkpoint: {problem}")
+
+
+@contextlib.contextmanager
+def _for_training(optimizers: list[torch.optim.Optimizer]) -> Iterator[None]:
+    """Leaves inference mode, in which new state could not be stepped, unless theirs is of it."""
+    members = (own for each in optimizers for own in each.state.values() if isinstance(own, dict))
+    state = (value for own in members for value in own.values())
+    stays = any(isinstance(value, Tensor) and value.is_inference() for value in state)
+    with torch.inference_mode(stays and torch.is_inference_mode_enabled()), torch.no_grad():
+        yield
 
 
 def _past_the_checks(step: Callable[[], Any]) -> None:
@@ -124,8 +147,9 @@ class _Load:
                 expect_same_layout(name, values.restore(self._saved[name]), self._entries[key])
 
         self._loader = OptimizerLoader(saved, self._targets)
-        self._finishers = [self._loader.prepare(each) for each in named]
-        self.extra = values.restore(saved["extra"])
+        with _for_training(self._optimizers):
+            self._finishers = [self._loader.prepare(each) for each in named]
+            self.extra = values.restore(saved["extra"])
         return set(keys), self._loader.used
 
     @torch.no_grad()
@@ -178,8 +202,9 @@ class _Load:
             )
 
     def _finish_optimizers(self) -> None:
-        for finish in self._finishers:
-            finish()
+        with _for_training(self._optimizers):
+            for finish in self._finishers:
+                finish()
 
 
 def _on_tables(model: nn.Module, names: Names) -> list[str]:

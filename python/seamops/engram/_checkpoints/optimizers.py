@@ -16,14 +16,23 @@ from seamops.engram._checkpoints.names import Names, listed
 from seamops.engram._checkpoints.targets import Targets
 from seamops.engram._checkpoints.tensors import StoredTensor, has_parts, is_dtensor
 
+Optimizers = Sequence[torch.optim.Optimizer] | torch.optim.Optimizer
+
 # These describe a group's members, and are no options.
 _MEMBER_KEYS = ("params", "param_names")
 # PyTorch's releases add these to optimisers, whose state stays the same.
 _SWITCHES = {"foreach", "fused", "capturable", "differentiable", "maximize"}
 
 
-def separated(optimizers: Sequence[Any]) -> list[Any]:
+def separated(optimizers: Any, caller: str) -> list[Any]:
     """With a `seamops.optim.Combined`, even in accelerate's wrapper, replaced by its own."""
+    optimizers = [optimizers] if hasattr(optimizers, "param_groups") else list(optimizers)
+    for place, each in enumerate(optimizers):
+        if not hasattr(each, "param_groups"):
+            raise RuntimeError(
+                f"{caller}: optimizers[{place}] is a {type(each).__name__}, expected an optimiser; "
+                "other state, such as a scheduler's, goes in extra"
+            )
     parts = (getattr(getattr(each, "optimizer", each), "_combined", [each]) for each in optimizers)
     return [each for part in parts for each in part]
 

@@ -6,7 +6,7 @@ import os
 import secrets
 import warnings
 from collections import deque
-from collections.abc import Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -17,7 +17,7 @@ from seamops.engram._checkpoints import format2, tensors
 from seamops.engram._checkpoints.background import BackgroundSave, raise_unseen_failure
 from seamops.engram._checkpoints.folder import Draft, read_manifest
 from seamops.engram._checkpoints.names import Names, listed, unwrapped
-from seamops.engram._checkpoints.optimizers import NamedOptimizer, merge, separated
+from seamops.engram._checkpoints.optimizers import NamedOptimizer, Optimizers, merge, separated
 from seamops.engram._checkpoints.ranks import Ranks, SideRanks
 from seamops.engram._checkpoints.values import Encoder
 
@@ -28,7 +28,7 @@ _MOST_EXTRA_BYTES = 2**23
 def save_checkpoint(
     folder: str | os.PathLike[str],
     model: nn.Module,
-    optimizers: Sequence[torch.optim.Optimizer] = (),
+    optimizers: Optimizers = (),
     *,
     extra: Any = None,
     group: Any = None,
@@ -41,7 +41,7 @@ def save_checkpoint(
 def save_checkpoint(
     folder: str | os.PathLike[str],
     model: nn.Module,
-    optimizers: Sequence[torch.optim.Optimizer] = (),
+    optimizers: Optimizers = (),
     *,
     extra: Any = None,
     group: Any = None,
@@ -53,7 +53,7 @@ def save_checkpoint(
 def save_checkpoint(
     folder: str | os.PathLike[str],
     model: nn.Module,
-    optimizers: Sequence[torch.optim.Optimizer] = (),
+    optimizers: Optimizers = (),
     *,
     extra: Any = None,
     group: Any = None,
@@ -103,7 +103,7 @@ class _Save:
         self,
         folder: str | os.PathLike[str],
         model: nn.Module,
-        optimizers: Sequence[torch.optim.Optimizer],
+        optimizers: Optimizers,
         extra: Any,
         rank: int,
         background: bool,
@@ -113,14 +113,14 @@ class _Save:
         # parameters again in this call, and only then are they those that the optimisers hold.
         entries = model.state_dict()
         names, encoder = Names(model), self._encoder
-        named = [
-            NamedOptimizer(each, at, model, names) for at, each in enumerate(separated(optimizers))
-        ]
+        optimizers = separated(optimizers, "save_checkpoint")
+        named = [NamedOptimizer(each, at, model, names) for at, each in enumerate(optimizers)]
         raise_unseen_failure()
 
-        if self._keep is not None and (type(self._keep) is not int or self._keep < 1):
+        is_whole = isinstance(self._keep, Integral) and not isinstance(self._keep, bool)
+        if self._keep is not None and not (is_whole and self._keep >= 1):
             raise RuntimeError(
-                f"save_checkpoint: keep is {self._keep!r}, expected at least 1, or None"
+                f"save_checkpoint: keep is {self._keep!r}, expected at least 1, as an int, or None"
             )
         self._root = Path(folder).absolute()  # the program may change its directory meanwhile
         if rank == 0:
@@ -179,4 +179,4 @@ class _Save:
 
     def _commit(self, subfolder: Path, written: list[dict[str, list[Any]]]) -> None:
         format2.write_index(subfolder, self.id, self._state, self._listed, written)
-        self._draft.commit(self._state["extra"], self._keep)
+        self._draft.commit(self._state["extra"], self._keep and int(self._keep))
