@@ -145,11 +145,12 @@ class Run:
             pending.wait()
         self.meet()
         assert len(list(self.folder.glob("save-*"))) == len(self.kept)
+        self.meet()
 
     def crash(self):
         """The disk is put back as it was at one of a save's flushes."""
         flush, flushes, earlier = self.random.randrange(5), [], self.kept
-        image, listed = self.folder.with_suffix(".crash"), engram.list_checkpoints(self.folder)
+        image, listed = self.folder.with_suffix(".crash"), self.listed()
 
         def fsync(_):
             if self.rank == 0 and len(flushes) == flush:
@@ -159,7 +160,7 @@ class Run:
         with mock.patch("os.fsync", fsync):
             self.save()
         self.on_disk(lambda: (shutil.rmtree(self.folder), image.rename(self.folder)))
-        if engram.list_checkpoints(self.folder) == listed:
+        if self.listed() == listed:
             self.kept = earlier
         self.restart()
         self.load(-1)
@@ -168,7 +169,7 @@ class Run:
         if not self.kept:
             return
         place, fraction = self.random.randrange(len(self.kept)), self.random.random()
-        subfolder = engram.list_checkpoints(self.folder)[place]
+        subfolder = self.listed()[place]
         manifest = self.folder / "manifest.json"
         path = self.random.choice([manifest, *sorted(subfolder.iterdir())])
         whole, cuts, bit = path.read_bytes(), self.random.random() < 0.3, self.random.randrange(8)
@@ -199,7 +200,7 @@ class Run:
                     engram.load_checkpoint(self.folder, *self.ours, group=self.group)
             return
         place = self.random.randrange(len(self.kept)) if place is None else place
-        number, path = self.kept[place], engram.list_checkpoints(self.folder)[place]
+        number, path = self.kept[place], self.listed()[place]
         path = self.folder if number == self.kept[-1] else path
         if number in self.damaged:
             if self.ours:
@@ -242,6 +243,11 @@ class Run:
         before = held()
         yield
         assert_same(held(), before)
+
+    def listed(self):
+        paths = engram.list_checkpoints(self.folder)
+        self.meet()  # or a rank outside the group might list the others' next save
+        return paths
 
     def on_disk(self, action):
         self.meet()
