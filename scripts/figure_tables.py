@@ -61,11 +61,11 @@ def _timed(name: str, us: dict[str, float], spreads: dict[str, float], share: st
     return _line(name, ours + share, eager, compiled, others, _verdict(us, spreads))
 
 
-def _operators(prefix: str) -> Lines:
+def gpu() -> Lines:
     yield from _head(
         "workload", "seamops", "eager", "`torch.compile`", "others", "lead", left=(0, 4)
     )
-    for record in records(prefix):
+    for record in records("gpu"):
         family = record["rows"][0]["family"]
         yield _line(f"**{family}**, copy rate {record['copy_gb_per_s']:.0f} GB/s", *[""] * 5)
         for row in record["rows"]:
@@ -73,14 +73,6 @@ def _operators(prefix: str) -> Lines:
             yield _timed(row["name"], row["us"], row["spread_us"], share)
             if row["us_behind_matmul"]:
                 yield _timed("… behind a matmul", row["us_behind_matmul"], row["spread_us"])
-
-
-def gpu() -> Lines:
-    return _operators("gpu")
-
-
-def cpu() -> Lines:
-    return _operators("cpu")
 
 
 def remarks() -> Lines:

@@ -123,7 +123,7 @@ def _report(rows: list[run.Row], record: dict[str, Any], options: argparse.Names
 def _table(rows: list[run.Row], others: list[results.Outcome | None]) -> Table:
     contenders = list(dict.fromkeys(name for row in rows for name in row.us))
     table = Table("workload", box=box.MARKDOWN)
-    for heading in ("target", "floor", *contenders, *["other node"] * any(others)):
+    for heading in ("floor", *contenders, *["other node"] * any(others)):
         table.add_column(heading, justify="right")
     for row, other in zip(rows, others, strict=True):
         times = [
@@ -132,16 +132,14 @@ def _table(rows: list[run.Row], others: list[results.Outcome | None]) -> Table:
         ]
         if other and other.share is not None:
             times.append(f"{format_us(other.us)} ({other.share:.0%})")
-        verdict = "met" if row.meets_target() else "missed"
-        table.add_row(row.name, f"{row.target} {verdict}", format_us(row.floor_us), *times)
+        table.add_row(row.name, format_us(row.floor_us), *times)
         if behind := row.us_behind_matmul:
             table.add_row(
-                "  behind a matmul", "", "", *(format_us(behind.get(name)) for name in contenders)
+                "  behind a matmul", "", *(format_us(behind.get(name)) for name in contenders)
             )
         if row.host_us is not None:
             table.add_row(
                 f"  host time (torch.add: {format_us(row.host_us_of_add)})",
-                "",
                 "",
                 format_us(row.host_us),
             )

@@ -31,12 +31,6 @@ class Row:
     def share(self, contender: str = "seamops") -> float:
         return self.floor_us / self.us[contender]
 
-    def meets_target(self) -> bool:
-        if self.target.share is not None:
-            return self.share() >= self.target.share
-        to_beat = self.us.get(self.target.peer or "", min(self.us.values()))
-        return self.us["seamops"] <= (self.target.microseconds or to_beat)
-
 
 def workloads_of(family: str, device: torch.device) -> list[Workload]:
     return [row for each in operators.of_family(family) for row in each.workloads(device)]

@@ -21,13 +21,6 @@ class Target:
     microseconds: float | None = None
     peer: str | None = None  # where it was not timed, the fastest stands in
 
-    def __str__(self) -> str:
-        if self.share is not None:
-            return f"{self.share:.0%}"
-        if self.microseconds is not None:
-            return f"{self.microseconds} µs"
-        return self.peer or "fastest"
-
     def on(self, device: torch.device, cpu_share: float = 0.7) -> "Target":
         """A CPU has a share for data out of cache, and otherwise just has to win."""
         if device.type == "cuda":
