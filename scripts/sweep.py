@@ -81,7 +81,10 @@ def prologues(case: Prologue) -> dict[str, Workload]:
     return {"bf16": prologue(case), "fp8": prologue(case, True)}
 
 
-def each_of(lines: dict[str, tuple[str, dict[str, Any]]], **sizes: Any) -> dict[str, Workload]:
+Lines = dict[str, tuple[str, dict[str, Any]]]
+
+
+def each_of(lines: Lines, **sizes: Any) -> dict[str, Workload]:
     """Each line is an operator, with options beyond the `sizes` that they share."""
     return {
         line: described(operator, "", sizes | options, Target(), GPU)
@@ -90,7 +93,7 @@ def each_of(lines: dict[str, tuple[str, dict[str, Any]]], **sizes: Any) -> dict[
 
 
 def norms(width: int, tokens: int = 0) -> dict[str, Workload]:
-    lines: dict[str, tuple[str, dict[str, Any]]] = {
+    lines: Lines = {
         "add and norm": ("add_rms_norm", {}),
         "into fp8 blocks": ("add_rms_norm", dict(FP8_BLOCKS)),
         "norm backward": ("add_rms_norm_backward", {"gradients": "shared"}),
@@ -99,7 +102,7 @@ def norms(width: int, tokens: int = 0) -> dict[str, Workload]:
 
 
 def activations(width: int, tokens: int = 0) -> dict[str, Workload]:
-    lines: dict[str, tuple[str, dict[str, Any]]] = {
+    lines: Lines = {
         "SwiGLU": ("gated_activation", {}),
         "SwiGLU into fp8 blocks": ("gated_activation", dict(FP8_BLOCKS)),
         "SwiGLU into fp8 rows": ("gated_activation", dict(FP8_ROWS)),
@@ -109,7 +112,7 @@ def activations(width: int, tokens: int = 0) -> dict[str, Workload]:
 
 
 def training_prologues(width: int, factor: int = 1) -> dict[str, Workload]:
-    lines: dict[str, tuple[str, dict[str, Any]]] = {
+    lines: Lines = {
         "training prologue": ("qkv_norm_rope", {}),
         "its backward": ("qkv_norm_rope_backward", {}),
     }
@@ -118,7 +121,7 @@ def training_prologues(width: int, factor: int = 1) -> dict[str, Workload]:
 
 
 def losses(classes: int, factor: int = 1) -> dict[str, Workload]:
-    lines: dict[str, tuple[str, dict[str, Any]]] = {
+    lines: Lines = {
         "loss": ("cross_entropy", {}),
         "loss backward": ("cross_entropy_backward", {}),
     }
@@ -126,14 +129,14 @@ def losses(classes: int, factor: int = 1) -> dict[str, Workload]:
 
 
 def gates(experts: int, factor: int = 1) -> dict[str, Workload]:
-    lines: dict[str, tuple[str, dict[str, Any]]] = {
+    lines: Lines = {
         f"{scoring} gate": ("moe_gate", {"scoring": scoring}) for scoring in ("softmax", "sigmoid")
     }
     return each_of(lines, experts=experts, k=min(8, experts // 4), tokens=8192 * factor)
 
 
 def latents(heads: int, factor: int = 1) -> dict[str, Workload]:
-    lines: dict[str, tuple[str, dict[str, Any]]] = {"latent prologue": ("mla_norm_rope", {})}
+    lines: Lines = {"latent prologue": ("mla_norm_rope", {})}
     sizes = {"q_heads": heads, "q_width": 128, "latent": 512, "rope": 64}
     return each_of(lines, tokens=factor * MOVED // (768 * (heads + 3)), **sizes)
 

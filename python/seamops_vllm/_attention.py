@@ -13,6 +13,7 @@ from seamops_vllm._compiler import FusionPass
 from seamops_vllm._fuse_prologue import NO_EPS, fuse_prologue
 from seamops_vllm._prologue import prologue
 from seamops_vllm._report import require
+from seamops_vllm._support import check_for_prologues
 from seamops_vllm._trial import draw, require_agreement
 
 # These keep the cache as [blocks, Hkv, block_size, 2 * D], and read K from nowhere else.
@@ -22,10 +23,7 @@ _CACHE_WRITE = "vllm::unified_kv_cache_update"
 
 def take_prologues(model: Any, config: Any, graph_pass: FusionPass) -> int:
     """Takes all of them or none, since layers share their compiled code. Returns how many."""
-    parallel = config.parallel_config
-    ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
-    require(ranks == 1, "context parallelism is on")
-    require(config.speculative_config is None, "speculative decoding is on")
+    check_for_prologues(config)
     registered = config.compilation_config.static_forward_context.values()
     layers = [layer for layer in registered if isinstance(layer, Attention)]
     for layer in layers:

@@ -101,6 +101,6 @@ def _blocks(ids: Tensor, count: int, block: int, constants: Constants) -> tuple[
     if not is_sorted:
         return None, ids.view(-1), constants.all_rows
     routing = seamops.moe_route(ids, count, align=block)
-    # The matmul skips a row whose choice is past the last one, as this makes -1.
+    # An unused row has -1. This turns it into a choice past the last one, which the matmul skips.
     choices = routing.source % (ids.numel() + 1)
     return choices, routing.row_expert[::block].contiguous(), routing.offsets[-1:]

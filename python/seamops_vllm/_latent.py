@@ -17,6 +17,7 @@ from vllm.utils.torch_utils import LayerNameType, _encode_layer_name, _resolve_l
 import seamops
 from seamops_vllm._ops import FP8, FP8_CACHES, define
 from seamops_vllm._report import require
+from seamops_vllm._support import check_for_prologues
 from seamops_vllm._trial import draw, require_agreement
 
 
@@ -82,10 +83,7 @@ class _Unnormed(torch.nn.Module):
 
 def take_prologues(model: Any, config: Any) -> None:
     """Takes all of them or none, since layers share their compiled code."""
-    parallel = config.parallel_config
-    ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
-    require(ranks == 1, "context parallelism is on")
-    require(config.speculative_config is None, "speculative decoding is on")
+    check_for_prologues(config)
     blocks = [each for each in model.modules() if isinstance(each, MultiHeadLatentAttentionWrapper)]
     require(blocks, "its attention is not latent")
     for block in blocks:
@@ -146,10 +144,9 @@ def _try(block: Any, config: Any) -> None:
         torch.ops.vllm.unified_mla_kv_cache_update(normed, k, name, cache_dtype, layer._k_scale)
         return q, normed, k
 
-    placeholder, results = layer.kv_cache, []
+    placeholder, results, is_fp8 = layer.kv_cache, [], layer.kv_cache_dtype in FP8_CACHES
     try:
         for prologue in (_prologue_of(block), stock):
-            is_fp8 = layer.kv_cache_dtype in FP8_CACHES
             cache = q.new_zeros(2, 16, sum(widths), dtype=torch.uint8 if is_fp8 else dtype)
             layer.kv_cache = cache
             with set_forward_context(None, config, slot_mapping={layer.layer_name: slots}):

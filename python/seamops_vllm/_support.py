@@ -39,3 +39,10 @@ def check_engine(config: Any, model_config: Any) -> None:
 
     # Raises, with the cause, if this build has no kernels for the card.
     seamops.rms_norm(torch.ones(1, 8, device=config.device_config.device))
+
+
+def check_for_prologues(config: Any) -> None:
+    parallel = config.parallel_config
+    ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    require(ranks == 1, "context parallelism is on")
+    require(config.speculative_config is None, "speculative decoding is on")

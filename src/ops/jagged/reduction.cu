@@ -1,17 +1,12 @@
 // A thread takes one piece of the columns of a few sums, and its neighbours take the other pieces.
 // Threads share nothing, so no lane idles at any width. A thread asks for a batch of terms before
 // it adds any, and a batch runs on into the next sequences, so short ones keep as much in flight.
-#include "gpu/encode.cuh"
-#include "gpu/fault.cuh"
-#include "gpu/pieces.cuh"
 #include "gpu/tasks.cuh"
-#include "ops/jagged/reduction.h"
 #include "ops/jagged/search.cuh"
+#include "ops/jagged/terms.cuh"
 
 namespace seamops::jagged {
 namespace {
-
-using gpu::Floats;
 
 constexpr int kBlocksOnSm = 4;
 constexpr int kTermsInGroup =
@@ -20,20 +15,6 @@ constexpr int kMostInGroup = 8;  // but no more sequences than this
 constexpr int kThreadsOnSm = 1024;  // and only where each SM still gets so many threads
 constexpr int kPartialsForWarp = 8;
 constexpr int kPartialsInFlight = 32;
-constexpr int kLanesForId = 8;     // in the weights' gradient
-constexpr int kPiecesForLane = 4;  // in flight there
-
-// An element of 1, 2 or 4 bytes, asked for but not looked at.
-SEAMOPS_DEVICE uint32_t load_bits(char* address, DType dtype) {
-  if (dtype == DType::float32) return element_at<uint32_t>(address);
-  if (dtype == DType::bfloat16 || dtype == DType::float16) return element_at<uint16_t>(address);
-  return element_at<uint8_t>(address);
-}
-
-SEAMOPS_DEVICE float float_from(uint32_t bits, DType dtype) {
-  if (dtype == DType::float16) return vendor::half_to_float(static_cast<uint16_t>(bits));
-  return bit_cast<float>(dtype == DType::bfloat16 ? bits << 16 : bits);
-}
 
 // NaN if either is.
 SEAMOPS_DEVICE float larger(float a, float b) {
@@ -43,60 +24,6 @@ SEAMOPS_DEVICE float larger(float a, float b) {
 #else
   return a > b || isnan(a) ? a : b;
 #endif
-}
-
-// Reads aligned pieces of T, where uint8_t stands for any fp8 type.
-template <class T>
-struct VectorReader {
-  static constexpr int kCount = sizeof(T) == 4 ? 4 : gpu::kVector;
-  static constexpr bool kMayBeScaled = sizeof(T) == 1;
-  static constexpr bool kMayTakeMax = !kMayBeScaled;
-  using Piece = gpu::Packed<T, kCount>;
-
-  static SEAMOPS_DEVICE int64_t element_stride(const View<2>& /*table*/) { return sizeof(T); }
-
-  static SEAMOPS_DEVICE Piece load(char* address, DType /*dtype*/) {
-#if SEAMOPS_SM > 0
-    // First to be evicted, so that the partial sums are still in L2 for the next pass.
-    if constexpr (sizeof(Piece) == 16)
-      return bit_cast<Piece>(__ldcs(reinterpret_cast<const uint4*>(address)));
-#endif
-    return gpu::load<T, kCount>(address);
-  }
-
-  static SEAMOPS_DEVICE Floats<kCount> values(const Bags& bags, const Piece& piece) {
-    if constexpr (kMayBeScaled) {
-      return gpu::decode(piece, bags.table.dtype, bags.format);
-    } else {
-      return gpu::unpack(piece);
-    }
-  }
-};
-
-// Reads single elements of any dtype, at any strides.
-struct ElementReader {
-  static constexpr int kCount = 1;
-  static constexpr bool kMayBeScaled = true;
-  static constexpr bool kMayTakeMax = true;
-  using Piece = uint32_t;
-
-  static SEAMOPS_DEVICE int64_t element_stride(const View<2>& table) { return table.stride[1]; }
-
-  static SEAMOPS_DEVICE Piece load(char* address, DType dtype) { return load_bits(address, dtype); }
-
-  static SEAMOPS_DEVICE Floats<1> values(const Bags& bags, Piece piece) {
-    return {bags.scales ? decode_fp8(piece, bags.format) : float_from(piece, bags.table.dtype)};
-  }
-};
-
-// Calls `body(Reader{})` with the widest reader of floats that the table and `other` allow.
-template <class Body>
-void with_float_reader(const Bags& bags, const View<2>& other, Body body) {
-  with_activation_type(bags.table.dtype, [&]<class T>(T) {
-    if (!gpu::divide_into(VectorReader<T>::kCount, bags.width, bags.table, other))
-      return body(ElementReader{});
-    body(VectorReader<T>{});
-  });
 }
 
 // What a kernel knows of the terms. Each thing that it need not allow for saves it instructions and
@@ -218,15 +145,6 @@ SEAMOPS_DEVICE void store_sum(const Reduction& pass, const Sum& sum, int64_t col
   sums *= pass.factor_for(sum, greater<int64_t>(count, 1));
   const View<2>& to = sum.is_partial ? pass.next.sums : pass.out;
   gpu::store_as(to.at(sum.row, column), to.dtype, sums);
-}
-
-// Every `step`-th of the checks from `first` to `end`.
-SEAMOPS_DEVICE void check_indices(const Bags& bags, int64_t first, int64_t end, int64_t step,
-                                  const FaultSink& faults) {
-#pragma unroll 1
-  for (int64_t i = first; i < end; i += step) {
-    if (const Fault fault = bags.find_fault(i)) gpu::record(faults, fault);
-  }
 }
 
 // In the first pass, a task's threads take a group of sequences or one slot. Warps of the two kinds
@@ -387,55 +305,6 @@ void launch_later_pass(const Reduction& pass, const runtime::Stream& stream) {
               warps);
 }
 
-// A lane's share of a row of the table times a row of the gradient.
-template <class Reader>
-SEAMOPS_DEVICE float partial_product(const WeightGradient& plan, int64_t id, int32_t bag) {
-  constexpr int kCount = Reader::kCount;
-  constexpr int kStep = kLanesForId * kCount;
-  float sum = 0;
-#pragma unroll 1
-  for (int64_t first = gpu::lane() % kLanesForId * kCount; first < plan.width;
-       first += kPiecesForLane * kStep) {
-    typename Reader::Piece pieces[kPiecesForLane] = {};
-#pragma unroll
-    for (int i = 0; i < kPiecesForLane; ++i) {
-      if (first + i * kStep < plan.width)
-        pieces[i] = Reader::load(plan.table.at(id, first + i * kStep), plan.table.dtype);
-    }
-#pragma unroll
-    for (int i = 0; i < kPiecesForLane; ++i) {
-      if (first + i * kStep >= plan.width) break;
-      const Floats<kCount> values = Reader::values(plan, pieces[i]);
-      const Floats<kCount> grads = with_activation_type(plan.grad.dtype, [&]<class G>(G) {
-        return gpu::unpack(gpu::load<G, kCount>(plan.grad.at(bag, first + i * kStep)));
-      });
-#pragma unroll
-      for (int c = 0; c < kCount; ++c) sum = fmaf(values[c], grads[c], sum);
-    }
-  }
-  return sum;
-}
-
-template <class Reader>
-__global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads,
-                                 8) void weight_gradient(const
-                                                         SEAMOPS_GRID_CONSTANT WeightGradient plan,
-                                                         int64_t warps, FaultSink faults) {
-  gpu::await_predecessor();
-  gpu::with_own_task(warps, [&](int64_t warp) {
-    const int64_t thread = warp * gpu::kWarp + gpu::lane();
-    check_indices(plan, thread, plan.check_count(), warps * gpu::kWarp, faults);
-    const Level& level = plan.level;
-    const int64_t i = thread / kLanesForId;
-    const int64_t id = plan.is_in_a_bag(i) ? plan.ids.index_at(i) : -1;
-    const int32_t bag = last_at_or_before(level.offsets, 0, level.sequences, i);
-    const float sum =
-        gpu::subwarp_sum<kLanesForId>(plan.is_row(id) ? partial_product<Reader>(plan, id, bag) : 0);
-    if (i < level.children && thread % kLanesForId == 0)
-      gpu::store_as(plan.out.at(i), plan.out.dtype, Floats<1>{sum});
-  });
-}
-
 }  // namespace
 
 void launch_reduction(const Reduction& pass, const runtime::Stream& stream, FaultSink faults) {
@@ -453,16 +322,6 @@ void launch_reduction(const Reduction& pass, const runtime::Stream& stream, Faul
     return launch(VectorReader<uint8_t>{});
   }
   launch(ElementReader{});
-}
-
-void launch_weight_gradient(const WeightGradient& plan, const runtime::Stream& stream,
-                            FaultSink faults) {
-  const int64_t threads = greater(plan.level.children * kLanesForId, plan.check_count());
-  const int64_t warps = ceil_div<int64_t>(threads, gpu::kWarp);
-  with_float_reader(plan, plan.grad, [&]<class Reader>(Reader) {
-    gpu::launch(weight_gradient<Reader>, gpu::grid_for_tasks(warps, stream), stream, plan, warps,
-                faults);
-  });
 }
 
 }  // namespace seamops::jagged

@@ -19,7 +19,7 @@ class Target:
 
     share: float | None = None
     microseconds: float | None = None
-    peer: str | None = None  # where it was not timed, the fastest stands in
+    peer: str | None = None
 
     def on(self, device: torch.device, cpu_share: float = 0.7) -> "Target":
         """A CPU has a share for data out of cache, and otherwise just has to win."""

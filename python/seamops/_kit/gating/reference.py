@@ -9,7 +9,8 @@ _EXPONENTIAL_BELOW = -40.0
 
 def score(logits: Tensor, scoring: str = "softmax") -> Tensor:
     if scoring == "sqrt_softplus":
-        # Down there softplus is exp to the last bit, and the root of its underflow has no slope.
+        # Far below zero softplus equals exp. It underflows there, and the root of 0 would give a
+        # gradient of NaN, so the root is taken in the exponent.
         high, low = logits.clamp(min=_EXPONENTIAL_BELOW), logits.clamp(max=_EXPONENTIAL_BELOW)
         roots = torch.logaddexp(high, torch.zeros_like(high)).sqrt()
         return torch.where(logits < _EXPONENTIAL_BELOW, (low / 2).exp(), roots)

@@ -94,7 +94,10 @@ def _find(folder: Path) -> tuple[str, Entry]:
 
 @contextlib.contextmanager
 def _for_training(optimizers: list[torch.optim.Optimizer]) -> Iterator[None]:
-    """Leaves inference mode, in which new state could not be stepped, unless theirs is of it."""
+    """Turns inference mode off, since an optimiser could not step state that was made in it.
+
+    It stays on if their state was made in it already, as that can be written only there.
+    """
     members = (own for each in optimizers for own in each.state.values() if isinstance(own, dict))
     state = (value for own in members for value in own.values())
     stays = any(isinstance(value, Tensor) and value.is_inference() for value in state)
