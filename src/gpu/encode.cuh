@@ -71,15 +71,14 @@ SEAMOPS_DEVICE uint32_t encode_nibbles(const float* v) {
 #pragma unroll
   for (int i = kCount - 1; i >= 0; --i) {
 #if SEAMOPS_SM > 0
-    // A code rises by 2 for each unit up to 2, by 1 up to 4, and by 1/2 up to 6. At 2^23 an ulp is
-    // 1, so the adder rounds it, and saturation turns NaN into 0. This keeps to the wide float
-    // pipe.
+    // A code rises by 2 for each unit up to 2, by 1 up to 4, and by 1/2 up to 6. A subnormal's bits
+    // count steps of 2^-149, so the adder rounds it, and saturation turns NaN into 0. This keeps to
+    // the wide float pipe.
     const float m = fabsf(v[i]);
-    float code = fmaf(__saturatef(m * 0.5F), 4, 0x1p23F);
-    code = fmaf(__saturatef(fmaf(m, 0.5F, -1)), 2, code);
-    code += __saturatef(fmaf(m, 0.5F, -2));
-    word = __funnelshift_l(bit_cast<uint32_t>(v[i]), word, 1) * 8 +
-           (bit_cast<uint32_t>(code) - bit_cast<uint32_t>(0x1p23F));
+    float code = __saturatef(m * 0.5F) * 0x1p-147F;
+    code = fmaf(__saturatef(fmaf(m, 0.5F, -1)), 0x1p-148F, code);
+    code = fmaf(__saturatef(fmaf(m, 0.5F, -2)), 0x1p-149F, code);
+    word = __funnelshift_l(bit_cast<uint32_t>(v[i]), word, 1) * 8 + bit_cast<uint32_t>(code);
 #else
     word = word << 4 | encode_fp4<uint32_t>(v[i]);
 #endif
@@ -144,6 +143,26 @@ SEAMOPS_DEVICE Floats<kCount> decode(const Packed<uint8_t, kCount>& codes,
   return values;
 }
 
+// Eight codes of any quantised type, from the lowest bits on.
+SEAMOPS_DEVICE Floats<> decode_any(uint64_t codes, const Quantizer& quantizer) {
+  const CodeFormat& format = quantizer.format;
+  if (!format.is_fp4 && !format.integer)
+    return decode(bit_cast<Packed<uint8_t>>(codes), quantizer.dtype, format);
+  Floats<> values;
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) {
+    values[i] = format.is_fp4 ? decode_code<float>(static_cast<uint32_t>(codes >> 4 * i),
+                                                   code_format(DType::e2m1x2))
+                              : static_cast<float>(static_cast<int8_t>(codes >> 8 * i));
+  }
+  return values;
+}
+
+// The same eight, from an aligned address.
+SEAMOPS_DEVICE uint64_t load_codes(const char* start, const CodeFormat& format) {
+  return format.is_fp4 ? load<uint8_t, 4>(start).word[0] : bit_cast<uint64_t>(load<uint8_t>(start));
+}
+
 // The `count` values from `column` on, in a row of any quantised type and stride.
 template <int kCount>
 SEAMOPS_DEVICE Floats<kCount> load_decoded(const View<1>& row, int64_t column, int count,
@@ -155,22 +174,12 @@ SEAMOPS_DEVICE Floats<kCount> load_decoded(const View<1>& row, int64_t column, i
   uint64_t codes = 0;
   if (count == kCount && row.element_stride() == 1 &&
       (reinterpret_cast<uintptr_t>(start) & (bits - 1)) == 0) {
-    codes = format.is_fp4 ? load<uint8_t, 4>(start).word[0]
-                          : bit_cast<uint64_t>(load<uint8_t, 8>(start));
+    codes = load_codes(start, format);
   } else {
 #pragma unroll 1
     for (int i = 0; i < count; ++i) codes |= uint64_t{code_at(row, column + i, format)} << i * bits;
   }
-  if (!format.is_fp4 && !format.integer)
-    return decode(bit_cast<Packed<uint8_t, kCount>>(codes), quantizer.dtype, format);
-  Floats<kCount> values;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    values[i] = format.is_fp4 ? decode_code<float>(static_cast<uint32_t>(codes >> 4 * i),
-                                                   code_format(DType::e2m1x2))
-                              : static_cast<float>(static_cast<int8_t>(codes >> 8 * i));
-  }
-  return values;
+  return decode_any(codes, quantizer);
 }
 
 }  // namespace seamops::gpu

@@ -86,4 +86,11 @@ SEAMOPS_DEVICE float subwarp_largest_magnitude(float value) {
   return value;
 }
 
+// Stops the compiler from working the value out again at each use in a long loop.
+SEAMOPS_DEVICE void keep_in_register([[maybe_unused]] int& value) {
+#if SEAMOPS_SM > 0
+  asm volatile("" : "+r"(value));
+#endif
+}
+
 }  // namespace seamops::gpu

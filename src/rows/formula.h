@@ -7,8 +7,11 @@
 //
 //   load(tensor or pair)          an expression, of Vectors or Pairs; zeros for an absent tensor
 //   load(weights or pair)         a function (at, use) that returns use(the values there)
-//   dequantize(quantized)         an expression, for plans with kSlots = 0
+//   dequantize(quantized)         an expression
 //   remember(expression)          the same expression, evaluated only once where registers allow
+//   remember_for_group(expression)  the same for all of a group's rows, of an expression of
+//   weights;
+//                                 at most once in a formula, and only if `group_of` is never set
 //   sum(expression)               a float, or a Pair of them for an expression that gives a Pair
 //   store(result, expression)     writes a plain or quantised result; at most once in a formula
 //   keep(tensor, expression)      writes it, and returns an expression for what was written

@@ -18,6 +18,11 @@ char* split_elements(char* first, int64_t& stride, int64_t width, bool interleav
   return second;
 }
 
+bool has_code_vectors(const QuantizedRows& rows) {
+  return rows.values.axes <= 2 && rows.scales.starts.axes <= 2 &&
+         rows.values.rows_align_to(kVector / rows.quantizer.format.codes_per_byte());
+}
+
 // As many workers as a GPU holds at once: more would only add partial sums.
 int64_t resident_workers([[maybe_unused]] seamops_device device, [[maybe_unused]] int64_t width) {
   if constexpr (runtime::kHasGpu) {
@@ -38,20 +43,22 @@ Planner::Planner(RowShape& shape, Shape sizes, DType dtype) : shape_(shape) {
   // Empty rows take no memory, so there can be more of them than a loop would ever get through.
   shape.rows = shape.width > 0 ? all_rows_ : 0;
   shape.vector_type = dtype;
-  expect_vectors(size_of(dtype) == 2 && shape.width % kVector == 0 &&
-                 shape.rows < Divisor::kLimit && shape.width < Divisor::kLimit / 8);
+  expect_vectors(shape.width % kVector == 0 && shape.rows < Divisor::kLimit &&
+                     shape.width < Divisor::kLimit / 8,
+                 size_of(dtype) == 2);
 }
 
-void Planner::expect_vectors(bool are_vectors) {
-  if (!are_vectors) shape_.vector_type = DType::none;
+void Planner::expect_vectors(bool are_vectors, bool have_one_type) {
+  shape_.has_vectors &= are_vectors;
+  if (!are_vectors || !have_one_type) shape_.vector_type = DType::none;
 }
 
 FlatRows Planner::rows(const Tensor& tensor) {
   if (!tensor) return {};
   const FlatRows rows = tensor.flat_rows(tensor.rank() - 1);
   shape_.has_one_axis &= rows.axes <= 1;
-  expect_vectors(tensor.dtype() == shape_.vector_type && rows.axes <= 2 &&
-                 rows.rows_align_to(kVectorBytes));
+  expect_vectors(rows.axes <= 2 && rows.rows_align_to(kVectorBytes),
+                 tensor.dtype() == shape_.vector_type);
   return rows;
 }
 
@@ -62,8 +69,8 @@ Weights Planner::weights(const Tensor& tensor) {
     shape_.group_count = tensor.size(0);
   }
   const Weights view = as_weights(tensor);
-  expect_vectors((tensor.dtype() == shape_.vector_type || tensor.dtype() == DType::float32) &&
-                 view.rows_align_to(kVectorBytes));
+  expect_vectors(tensor.dtype() != DType::float64 && view.rows_align_to(kVectorBytes),
+                 tensor.dtype() == shape_.vector_type || tensor.dtype() == DType::float32);
   return view;
 }
 
@@ -94,10 +101,16 @@ QuantizedRows Planner::result(const CheckedRows& checked) {
   // A block in registers is one vector in each of a power of two of lanes.
   const bool fits_lanes = shape_.block >= int64_t{2} * kVector && shape_.block <= kWarpWidth &&
                           std::has_single_bit<uint64_t>(shape_.block);
-  expect_vectors((out.is_one_block || fits_lanes) && out.values.axes <= 2 &&
-                 out.scales.starts.axes <= 2 &&
-                 out.values.rows_align_to(kVector / out.quantizer.format.codes_per_byte()));
+  expect_vectors((out.is_one_block || fits_lanes) && has_code_vectors(out));
   return out;
+}
+
+QuantizedRows Planner::source(const CheckedRows& checked) {
+  const QuantizedRows& from = checked.rows;
+  // The codes of a vector are under one scale.
+  expect_vectors((from.is_one_block || from.block.value() % kVector == 0) &&
+                 has_code_vectors(from));
+  return from;
 }
 
 void Planner::sum_columns(seamops_device device, Weights first, Weights second) {

@@ -29,6 +29,7 @@ class Planner {
   Pair<Weights> split(Weights weights, bool interleaved) const;
 
   QuantizedRows result(const CheckedRows& checked);
+  QuantizedRows source(const CheckedRows& checked);  // for a formula's `dequantize`
 
   // Call it last, with where the formula's sums down the columns go.
   void sum_columns(seamops_device device, Weights first, Weights second = {});
@@ -37,7 +38,7 @@ class Planner {
                               Pair<Weights> gradients);
 
  private:
-  void expect_vectors(bool are_vectors);
+  void expect_vectors(bool are_vectors, bool have_one_type = true);
 
   RowShape& shape_;
   int64_t all_rows_ = 1;

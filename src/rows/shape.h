@@ -43,10 +43,11 @@ struct RowShape {
   bool is_reduced = false;
   int64_t block = 1;  // of a quantised result, which a span never cuts
 
-  // The 16-bit dtype of every tensor, if all of them move as aligned vectors. A GPU then holds a
-  // row in registers; otherwise it reads the row again for each pass.
-  DType vector_type = DType::none;
-  bool has_one_axis = true;  // whether each tensor's rows are one stride apart
+  // Whether every tensor moves as aligned vectors. A GPU can then hold a row in registers;
+  // otherwise it reads the row again for each pass.
+  bool has_vectors = true;
+  DType vector_type = DType::none;  // the 16-bit dtype of all of those, if they have one
+  bool has_one_axis = true;         // whether each tensor's rows are one stride apart
 
   // Where the sums down the columns go. A *worker* sums its part of a group's rows, in order, into
   // the workspace, and the parts are then added up, in order too.
@@ -95,8 +96,7 @@ struct RowPlan {
   static constexpr int kColumnSums = 0;  // how many of `shape.column_sums` the formula adds to
   static constexpr bool kReadsGroups = false;  // whether `shape.group_of` may be set
 
-  // How many vectors of each tensor a GPU thread holds, 0 for none, and the registers that this
-  // takes.
+  // How many vectors of each tensor a GPU thread holds, and the registers that this takes.
   static constexpr int kSlots = 4;
   static constexpr int kRegisters = 80;
   // With sums down the columns: how many tensors the formula loads, if their next row is to be
@@ -108,9 +108,13 @@ struct RowPlan {
   static constexpr bool kSumsAlongRows = true;
   // Whether a block asks for a later block's row. That slows a formula with many tensors.
   static constexpr bool kPrefetches = true;
-  // Whether small batches get a kernel with one slot, which is over sooner. Such a plan also
-  // describes its usual call, as gpu/usual.cuh says.
+  // Whether small batches get a kernel with one slot, which is over sooner.
   static constexpr bool kHasSmallKernel = true;
+  // Whether large batches with a plain result get a kernel for the usual call, which the plan then
+  // describes as gpu/usual.cuh says. Small batches and quantised results get one if it does.
+  static constexpr bool kIsBoundByInstructions = false;
+  // Whether rows with no `vector_type` are held too, as gpu/mixed_row.cuh does it.
+  static constexpr bool kHasMixedKernel = false;
 
   RowShape shape;
 };

@@ -74,6 +74,16 @@ def test_long_walks_have_the_bits_of_short_ones(device):
     row_calls.assert_rows_keep_their_bits(CONV, args, grads, results, torch.tensor([2]).to(device))
 
 
+@pytest.mark.parametrize("dilation", [1, 3])
+def test_long_walks_pass_the_ends_of_sequences(device, dilation):
+    """A GPU has other code for steps whose taps are all in x, and goes from one to the other."""
+    sizes = {"batch": 900, "length": 200} if device.type == "cuda" else {"batch": 30, "length": 200}
+    options = {"width": 8, "dilation": dilation, "packed": True, "mask": True}
+    args = row_calls.arguments(CONV, device, **sizes, **options)
+    args["mask"].fill_(1)[::97] = 0
+    row_calls.verify(CONV, args, row_calls.grads_for(CONV, args))
+
+
 def test_the_reference_is_pytorchs_convolution():
     x, weight = normal((2, 11, 3), torch.float64, "cpu"), normal((4, 3), torch.float64, "cpu")
     padded = functional.pad(x.mT, (6, 0))

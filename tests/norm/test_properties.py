@@ -47,6 +47,7 @@ VARIANTS = {
     "groups": ("rms_norm", {"groups": 3, "gamma_dtype": "float32", "gamma_offset": 1.0}),
     "gated": ("rms_norm", {"dtype": "float16", "gate": "silu"}),
     "fp32": ("rms_norm", {"dtype": "float32", "gate": "sigmoid"}),
+    "fp32-groups": ("rms_norm", {"dtype": "float32", "groups": 3, "gamma_dtype": "bfloat16"}),
     "add": ("add_rms_norm", {}),
     "add-scaled": ("add_rms_norm", {"dtype": "float16", "gamma_dtype": "float32", "x_scale": 0.3}),
     "sandwich": ("add_rms_norm", {"sandwich": True, "gamma_offset": 1.0}),

@@ -9,9 +9,9 @@ namespace {
 // Each walk of the forward reads W - 1 rows again. Shorter ones are used to fill the card.
 constexpr int64_t kMostForwardSteps = 32;
 constexpr int64_t kForwardTasksOnEachSm = 64;
-constexpr int kForwardBlocksOnEachSm = 5;
 constexpr int kBackwardBlocksOnEachSm = kConvThreadsOnEachSm / gpu::kTaskThreads;
-constexpr int kStateRowsAtOnce = 4;
+constexpr int kOldRowsAtOnce = 8;  // a decode step's, with 4 taps at a dilation of 3
+constexpr int kNewRowsAtOnce = 3;
 
 // At least one, so that the indices are checked.
 template <class Walker>
@@ -27,7 +27,7 @@ struct Tasks {
   template <class Walker>
   gpu::Grid grid(const runtime::Stream& stream) const {
     gpu::Grid found = gpu::grid_for_tasks(count, stream);
-    found.shared_bytes = found.threads * Walker::kSharedBytesOfThread;
+    found.shared_bytes = found.threads / kWarp * Walker::kSharedBytesOfWarp;
     return found;
   }
 };
@@ -39,7 +39,7 @@ SEAMOPS_DEVICE void record_faults(const ConvSequences& plan, const FaultSink& fa
 }
 
 template <class Walker>
-__global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads, kForwardBlocksOnEachSm) void convolve(
+__global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads, Walker::kForwardBlocksOnEachSm) void convolve(
     const SEAMOPS_GRID_CONSTANT ConvPlan plan, const SEAMOPS_GRID_CONSTANT Tasks tasks,
     FaultSink faults) {
   using Values = Walker::Values;
@@ -52,7 +52,7 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads, kForwardBlocksOnEachSm) void
       if (in_x > 0) {
         const Values z = walker.sum();
         const auto sigmoid = [](float x) { return rows::sigmoid(x); };
-        y = plan.has_silu ? multiply_add(z, rows::each(sigmoid, z), y) : z + y;
+        y = walker.has_silu() ? multiply_add(z, rows::each(sigmoid, z), y) : z + y;
       }
       return y;
     });
@@ -76,7 +76,7 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads, kBackwardBlocksOnEachSm) voi
     typename Walker::ForEachTap for_weight = {};
     const auto take_step = [&](int64_t step, int in_x, Values g) {
       walker.shift(for_tap, Values{});
-      if (plan.has_silu)
+      if (walker.has_silu())
         g = g * rows::each([](float z) { return rows::silu(z, 1).second; }, walker.sum());
       const bool is_summed = in_x > 0 && step < own.steps;
       Values complete{};
@@ -97,30 +97,50 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads, kBackwardBlocksOnEachSm) voi
   record_faults(plan, faults);
 }
 
+// One piece of each row from `first` to `end`. A null source stands for zeros.
+template <int kBytes, int kAtOnce, class SourceOf>
+SEAMOPS_DEVICE void copy_rows(char* top, int64_t pitch, int64_t first, int64_t end,
+                              SourceOf source_of) {
+#pragma unroll 1
+  for (; first < end; first += kAtOnce) {
+    const auto count = static_cast<int>(lesser<int64_t>(end - first, kAtOnce));
+    gpu::Packed<uint8_t, kBytes> held[kAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const char* const source = i < count ? source_of(first + i) : nullptr;
+      if (source != nullptr) held[i] = gpu::load<uint8_t, kBytes>(source);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (i < count) gpu::store(top + (first + i) * pitch, held[i]);
+    }
+  }
+}
+
 // A thread moves one piece of every row of a sequence's state, oldest first.
 template <int kBytes>
-__global__ void move_state(const SEAMOPS_GRID_CONSTANT ConvStatePlan plan, WideDivisor pieces,
-                           int64_t items, WideDivisor sequences, FaultSink faults) {
+__global__ SEAMOPS_LAUNCH_BOUNDS(256, 4) void move_state(const
+                                                         SEAMOPS_GRID_CONSTANT ConvStatePlan plan,
+                                                         WideDivisor pieces, int64_t items,
+                                                         WideDivisor sequences, FaultSink faults) {
   const int elements = kBytes < 16 ? 1 : kBytes / static_cast<int>(plan.state.element_stride());
   gpu::await_predecessor();
   gpu::for_each_item(items, [&](int64_t item) {
     const auto [sequence, piece] = pieces.divide(item);
     const int64_t column = piece * elements;
     const auto move = plan.move_of(sequence);
-    for (int64_t first = 0; first < plan.state_rows && move.slot >= 0; first += kStateRowsAtOnce) {
-      gpu::Packed<uint8_t, kBytes> held[kStateRowsAtOnce] = {};
-#pragma unroll
-      for (int i = 0; i < kStateRowsAtOnce; ++i) {
-        const View<1> source =
-            first + i < plan.state_rows ? plan.source_of(move, first + i) : View<1>{};
-        if (source) held[i] = gpu::load<uint8_t, kBytes>(source.at(column));
-      }
-#pragma unroll
-      for (int i = 0; i < kStateRowsAtOnce; ++i) {
-        if (first + i < plan.state_rows)
-          gpu::store(plan.state.at(move.slot, first + i, column), held[i]);
-      }
-    }
+    if (move.slot < 0) return;
+    char* const top = plan.state.at(move.slot, 0, column);
+    const int64_t pitch = plan.state.stride[1];
+    const int64_t old_rows = greater<int64_t>(plan.state_rows - move.length, 0);
+    // Finding an old row takes far fewer instructions than `source_of` does.
+    copy_rows<kBytes, kOldRowsAtOnce>(top, pitch, 0, old_rows, [&](int64_t row) {
+      return row < move.zeros ? nullptr : top + (row + move.length) * pitch;
+    });
+    copy_rows<kBytes, kNewRowsAtOnce>(top, pitch, old_rows, plan.state_rows, [&](int64_t row) {
+      const View<1> source = plan.source_of(move, row);
+      return source ? source.at(column) : nullptr;
+    });
   });
   record_faults(plan, faults);
   gpu::for_each_item(plan.slots ? plan.sequences.count * plan.sequences.count : 0,
@@ -147,7 +167,8 @@ void launch_conv(const ConvPlan& plan, const runtime::Stream& stream, FaultSink 
     gpu::launch(convolve<Walker>, tasks.grid<Walker>(stream), stream, plan, tasks, faults);
   };
   if (size_of(plan.x.dtype) == 2 && steps_for.operator()<DirectWalker<BFloat16>>() <= 1 &&
-      moves_in_vectors(plan, plan.residual, plan.out, gpu::kVector)) {
+      moves_in_vectors(plan, plan.residual, plan.out, gpu::kVector) &&
+      plan.weight.dtype == plan.x.dtype && plan.weight.rows_align_to(16)) {
     return plan.x.dtype == DType::bfloat16 ? launch.operator()<DirectWalker<BFloat16>>()
                                            : launch.operator()<DirectWalker<Float16>>();
   }

@@ -34,28 +34,21 @@ SEAMOPS_DEVICE gpu::Floats<kCount> multiply_add(const gpu::Floats<kCount>& a,
   return rows::each([](float x, float y, float z) { return fmaf(x, y, z); }, a, b, c);
 }
 
-// A thread's channels, with their weights and taps. A lane past the last channel has zeros.
-template <int kChannels, int kMost>
+// A thread's channels, with their weights and taps. A lane past the last channel has zeros. A
+// *usual* call has kMost taps and SiLU.
+template <int kChannels, int kMost, bool kIsUsual = false>
 class Taps {
  public:
   static constexpr int kCount = kChannels;
+  static constexpr int kForwardBlocksOnEachSm = 5;
   using Values = gpu::Floats<kCount>;
   using ForEachTap = Values[kMost];
 
   SEAMOPS_DEVICE Taps(const ConvInputs& plan, int64_t span)
-      : plan_(plan), column_((span * kWarp + gpu::lane()) * kCount) {
-    if (!has_columns()) return;
-    with_float_type(plan.weight.dtype, [&]<class T>(T) {
-      for_each_tap([&](int k) {
-        char* at = plan.weight_of(k).at(column_);
-#pragma unroll
-        for (int i = 0; i < kCount; ++i, at += plan.weight.element_stride())
-          weights_[k][i] = gpu::widen(element_at<T>(at));
-      });
-    });
-  }
+      : plan_(plan), column_((span * kWarp + gpu::lane()) * kCount) {}
 
   SEAMOPS_DEVICE bool has_columns() const { return column_ < plan_.channels; }
+  SEAMOPS_DEVICE bool has_silu() const { return kIsUsual || plan_.has_silu; }
   SEAMOPS_DEVICE int64_t column() const { return column_; }
   SEAMOPS_DEVICE const Values& tap(int k) const { return taps_[k]; }
   SEAMOPS_DEVICE const Values& weight(int k) const { return weights_[k]; }
@@ -64,7 +57,7 @@ class Taps {
   SEAMOPS_DEVICE void for_each_tap(Body body) const {
 #pragma unroll kUnrolled
     for (int k = 0; k < bound(); ++k) {
-      if (k < plan_.taps) body(k);
+      if (kIsUsual || k < plan_.taps) body(k);
     }
   }
 
@@ -82,6 +75,18 @@ class Taps {
   }
 
  protected:
+  SEAMOPS_DEVICE void load_weights() {
+    if (!has_columns()) return;
+    with_float_type(plan_.weight.dtype, [&]<class T>(T) {
+      for_each_tap([&](int k) {
+        char* at = plan_.weight_of(k).at(column_);
+#pragma unroll
+        for (int i = 0; i < kCount; ++i, at += plan_.weight.element_stride())
+          weights_[k][i] = gpu::widen(element_at<T>(at));
+      });
+    });
+  }
+
   const ConvInputs& plan_;
   int64_t column_;
   ForEachTap weights_ = {};
@@ -94,8 +99,11 @@ class Taps {
 };
 
 // For aligned rows of the type T. It keeps the taps, and so reads each row of x once.
-template <class T>
-class HeldWalker : public Taps<kConvVector, kHeldTaps> {
+template <class T, bool kIsUsual = false>
+class HeldWalker : public Taps<kConvVector, kHeldTaps, kIsUsual> {
+  using Base = Taps<kConvVector, kHeldTaps, kIsUsual>;
+  using Base::column_, Base::load_weights, Base::plan_, Base::taps_;
+
   // The rows of one step, or null for those that it lacks. Each lane works out one of a round of
   // steps, so the loop over them has no index arithmetic.
   struct alignas(16) Step {
@@ -105,22 +113,31 @@ class HeldWalker : public Taps<kConvVector, kHeldTaps> {
     int32_t in_x;
   };
 
- public:
-  static constexpr size_t kSharedBytesOfThread = sizeof(Step);
+  // Empty steps follow a round, so that asking ahead needs no test.
+  static constexpr int kRoundSlots = kWarp + kStepsAhead;
 
-  using Taps::Taps;
+ public:
+  static constexpr size_t kSharedBytesOfWarp = kRoundSlots * sizeof(Step);
+
+  using Base::Base;
+  using Base::for_each_tap, Base::has_columns, Base::kCount, Base::shift;
+  using typename Base::Values;
 
   template <class Body>
   SEAMOPS_DEVICE void walk(const Course& course, Body body) {
-    Step* const round = reinterpret_cast<Step*>(gpu::shared_memory()) + threadIdx.x - gpu::lane();
+    load_weights();
+    Step* const round = reinterpret_cast<Step*>(gpu::shared_memory()) + gpu::warp() * kRoundSlots;
+    if (gpu::lane() < kStepsAhead) round[kWarp + gpu::lane()] = {};
 #pragma unroll 1
     for (int64_t done = 0; done < course.steps; done += kWarp) {
       const auto count = static_cast<int>(lesser<int64_t>(course.steps - done, kWarp));
       vendor::sync_wave();
-      if (gpu::lane() < count) round[gpu::lane()] = step_of(course, done + gpu::lane());
+      const Step own = gpu::lane() < count ? step_of(course, done + gpu::lane()) : Step{};
+      round[gpu::lane()] = own;
+      const uint32_t steady = vendor::ballot(own.in_x == kHeldTaps);
       vendor::sync_wave();
       if (has_columns())
-        take(round, count, [&](int i, auto... rest) { return body(done + i, rest...); });
+        take(round, count, steady, [&](int i, auto... rest) { return body(done + i, rest...); });
     }
   }
 
@@ -147,34 +164,50 @@ class HeldWalker : public Taps<kConvVector, kHeldTaps> {
     return row != nullptr ? gpu::load<T, kCount>(row + column_ * sizeof(T)) : Fetched{};
   }
 
+  // A step is *steady* if it has four taps, all of them in x. Most are, and a few of those in a row
+  // are straight code.
   template <class Body>
-  SEAMOPS_DEVICE void take(const Step* round, int count, Body body) {
+  SEAMOPS_DEVICE void take(const Step* round, int count, uint32_t steady, Body body) {
     Fetched newest[kStepsAhead] = {};
     Fetched inputs[kStepsAhead] = {};
-    const auto ask = [&](int slot, int i) {
-      if (i >= count) return;
-      newest[slot] = fetch(round[i].taps[0]);
-      inputs[slot] = fetch(round[i].input);
+    const auto ask = [&](int slot, const Step& step) {
+      newest[slot] = fetch(step.taps[0]);
+      inputs[slot] = fetch(step.input);
+    };
+    const auto take_step = [&](int slot, int i, int in_x) {
+      taps_[0] = gpu::unpack(newest[slot]);
+      const Values values = gpu::unpack(inputs[slot]);
+      ask(slot, round[i + kStepsAhead]);
+      const Values result = body(i, in_x, values);
+      if (char* const output = round[i].output)
+        gpu::store(output + column_ * sizeof(T), gpu::pack<T>(result));
     };
 #pragma unroll
-    for (int slot = 0; slot < kStepsAhead; ++slot) ask(slot, slot);
+    for (int slot = 0; slot < kStepsAhead; ++slot) ask(slot, round[slot]);
+    reload(round[0]);
+    constexpr uint32_t kAll = (1U << kStepsAhead) - 1;
+    int first = 0;
 #pragma unroll 1
-    for (int first = 0; first < count; first += kStepsAhead) {
+    while (first < count) {
+#pragma unroll 1
+      for (; kIsUsual && (steady & kAll) == kAll; first += kStepsAhead, steady >>= kStepsAhead) {
+#pragma unroll
+        for (int slot = 0; slot < kStepsAhead; ++slot) {
+          take_step(slot, first + slot, kHeldTaps);
+          shift(taps_, Values{});
+        }
+      }
 #pragma unroll
       for (int slot = 0; slot < kStepsAhead; ++slot) {
         const int i = first + slot;
         if (i >= count) return;
-        const Step& step = round[i];
+        // The step before was in another sequence.
+        if (__builtin_expect(i > 0 && round[i].in_x < plan_.taps, 0)) reload(round[i]);
+        take_step(slot, i, round[i].in_x);
         shift(taps_, Values{});
-        // At a round's start, and where the step before was in another sequence.
-        if (__builtin_expect(i == 0 || step.in_x < plan_.taps, 0)) reload(step);
-        taps_[0] = gpu::unpack(newest[slot]);
-        const Values values = gpu::unpack(inputs[slot]);
-        ask(slot, i + kStepsAhead);
-        const Values result = body(i, step.in_x, values);
-        if (step.output != nullptr)
-          gpu::store(step.output + column_ * sizeof(T), gpu::pack<T>(result));
       }
+      first += kStepsAhead;
+      steady >>= kStepsAhead;
     }
   }
 
@@ -187,12 +220,13 @@ class HeldWalker : public Taps<kConvVector, kHeldTaps> {
   }
 };
 
-// For aligned rows of a 16-bit type, and walks of one step. All of that step's loads go out
-// together.
+// For walks of one step, where the rows and the weights are aligned and of a 16-bit type. All of
+// that step's loads go out together.
 template <class T>
 class DirectWalker : public Taps<gpu::kVector, kHeldTaps> {
  public:
-  static constexpr size_t kSharedBytesOfThread = 0;
+  static constexpr int kForwardBlocksOnEachSm = 8;
+  static constexpr size_t kSharedBytesOfWarp = 0;
 
   using Taps::Taps;
 
@@ -205,10 +239,16 @@ class DirectWalker : public Taps<gpu::kVector, kHeldTaps> {
       return row != nullptr ? gpu::load<T, kCount>(row + offset) : gpu::Packed<T, kCount>{};
     };
     const auto input = fetch(course.input ? course.input.start_of(t) : nullptr);
-    const Past past = plan_.past_of(t);
+    gpu::Packed<T, kCount> weights[kHeldTaps] = {};
     gpu::Packed<T, kCount> taps[kHeldTaps] = {};
+    for_each_tap([&](int k) { weights[k] = fetch(plan_.weight_of(k).data); });
+    const Past past = plan_.past_of(t);
     for_each_tap([&](int k) { taps[k] = fetch(plan_.start_of_tap(t, past, k)); });
-    for_each_tap([&](int k) { taps_[k] = gpu::unpack(taps[k]); });
+#pragma unroll
+    for (int k = 0; k < kHeldTaps; ++k) {
+      weights_[k] = gpu::unpack(weights[k]);
+      taps_[k] = gpu::unpack(taps[k]);
+    }
     gpu::store(course.output.start_of(t) + offset,
                gpu::pack<T>(body(0, past.in_x, gpu::unpack(input))));
   }
@@ -217,7 +257,7 @@ class DirectWalker : public Taps<gpu::kVector, kHeldTaps> {
 // For any dtypes, strides and number of taps. It reads every tap, mostly from the caches.
 class AnyWalker : public Taps<1, kMostTaps> {
  public:
-  static constexpr size_t kSharedBytesOfThread = 0;
+  static constexpr size_t kSharedBytesOfWarp = 0;
 
   using Taps::Taps;
 
@@ -225,6 +265,7 @@ class AnyWalker : public Taps<1, kMostTaps> {
   SEAMOPS_DEVICE void walk(const Course& course, Body body) {
     const int64_t dilation = plan_.dilation.value();
     const auto read = [&](const View<1>& row) { return Values{{row ? row.float_at(column_) : 0}}; };
+    load_weights();
 #pragma unroll 1
     for (int64_t step = 0; step < course.steps && has_columns(); ++step) {
       const int64_t t = course.first + step * dilation;
@@ -254,6 +295,8 @@ template <class Body>
 void with_walker(const ConvInputs& plan, const FlatRows& input, const FlatRows& output, Body body) {
   if (!moves_in_vectors(plan, input, output, kConvVector))
     return body.template operator()<AnyWalker>();
+  if (plan.taps == kHeldTaps && plan.has_silu && plan.x.dtype == DType::bfloat16)
+    return body.template operator()<HeldWalker<BFloat16, true>>();
   with_activation_type(plan.x.dtype,
                        [&]<class T>(T) { body.template operator()<HeldWalker<T>>(); });
 }

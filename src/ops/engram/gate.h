@@ -7,6 +7,8 @@
 namespace seamops::engram {
 
 struct GateInputs : rows::RowPlan {
+  static constexpr bool kIsBoundByInstructions = true;
+
   float eps = 0;
   float min_score = 0;
   float gamma_offset = 0;
@@ -19,15 +21,29 @@ struct GateInputs : rows::RowPlan {
   FlatRows key;
   FlatRows value;  // repeated for each branch
   TokenMask mask;
+
+  template <class Usual>
+  SEAMOPS_INLINE void describe_inputs(Usual& usual) {
+    usual.takes(query_gamma, key_gamma, hidden, key);
+    usual.repeats(value);
+    usual.has_one_axis(mask.values);
+    usual.has_groups();
+    usual.reduces();
+  }
 };
 
 struct GatePlan : GateInputs {
   static constexpr int kSlots = 2;
   static constexpr int kRegisters = 72;  // so that two rows of 7,168 fit on an SM
   static constexpr bool kPrefetches = false;
-  static constexpr bool kHasSmallKernel = false;
 
   FlatRows out;
+
+  template <class Usual>
+  SEAMOPS_INLINE void describe(Usual& usual) {
+    describe_inputs(usual);
+    usual.takes(out);
+  }
 
   template <class Row>
   SEAMOPS_FORMULA void operator()(Row& row) const;
@@ -47,6 +63,13 @@ struct GateBackwardPlan : GateInputs {
   FlatRows grad_value;     // only with one branch
   float* gates = nullptr;  // with more: each row's, for the next plan
 
+  template <class Usual>
+  SEAMOPS_INLINE void describe(Usual& usual) {
+    describe_inputs(usual);
+    usual.takes(grad);
+    usual.may_take(grad_hidden, grad_key, grad_value);
+  }
+
   template <class Row>
   SEAMOPS_FORMULA void operator()(Row& row) const;
 };
@@ -56,12 +79,20 @@ struct ValueGradientPlan : rows::RowPlan {
   static constexpr int kSlots = 2;
   static constexpr int kRegisters = 64;
   static constexpr bool kHasSmallKernel = false;
+  static constexpr bool kIsBoundByInstructions = true;
 
   int64_t branches = 0;
   const float* gates = nullptr;
   FlatRows grad;  // with a row for each branch
   FlatRows grad_value;
   TokenMask mask;
+
+  template <class Usual>
+  SEAMOPS_INLINE void describe(Usual& usual) {
+    usual.takes(grad, grad_value);
+    usual.has_one_axis(mask.values);
+    usual.has(branches, 4);  // as in the released models
+  }
 
   template <class Row>
   SEAMOPS_FORMULA void operator()(Row& row) const;

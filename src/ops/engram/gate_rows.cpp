@@ -70,11 +70,11 @@ SEAMOPS_FORMULA void GatePlan::operator()(Row& row) const {
   const auto h = row.load(hidden);
   const auto k = row.load(key);
   const auto v = row.load(value);
+  const bool open = is_open(*this, row);
   const auto [product, of_key] = sums_with_key(row, h, k, load_product(*this, row));
   const float of_hidden = row.sum([&](auto at) { return h(at) * h(at); });
   const float p = product * inverse_rms(*this, of_hidden) * inverse_rms(*this, of_key);
   const float gate = gate_at(p * score_scale, min_score).first;
-  const bool open = is_open(*this, row);
   row.keep(out, [&](auto at) {
     if (!open) return adds_hidden ? h(at) : typename Row::Vector{};
     return adds_hidden ? scaled_sum(v(at), gate, h(at)) : v(at) * gate;
@@ -90,7 +90,8 @@ SEAMOPS_FORMULA void GateBackwardPlan::operator()(Row& row) const {
   const auto k = row.load(key);
   const auto v = row.load(value);
   const auto g = row.load(grad);
-  const auto w = row.remember(load_product(*this, row));
+  const bool open = is_open(*this, row);
+  const auto w = row.remember_for_group(load_product(*this, row));
   const auto [product, of_key] = sums_with_key(row, h, k, w);
   const auto [of_hidden, of_gate] =
       row.sum([&](auto at) { return Pair<Vector>{h(at) * h(at), g(at) * v(at)}; });
@@ -100,7 +101,6 @@ SEAMOPS_FORMULA void GateBackwardPlan::operator()(Row& row) const {
   const Pair<float> gate = gate_at(p * score_scale, min_score);
   const float c = of_gate * gate.second * score_scale;
   const float along = -c * p * reciprocal_width;
-  const bool open = is_open(*this, row);
   if (gates != nullptr && open && row.is_first_of_row()) gates[row.index()] = gate.first;
 
   const auto write_hidden = row.writer(grad_hidden);
@@ -126,13 +126,14 @@ template <class Row>
 SEAMOPS_FORMULA void ValueGradientPlan::operator()(Row& row) const {
   using Vector = Row::Vector;
   const int64_t first = row.index() * branches;
-  const int64_t end = row.index() < shape.rows && mask.keeps(row.index()) ? first + branches : 0;
+  const bool open = row.index() < shape.rows && mask.keeps(row.index());
   row.keep(grad_value, [&](auto at) {
     Vector total{};
-    for (int64_t branch = first; branch < end; ++branch) {
+    if (!open) return total;
+    for (int64_t branch = 0; branch < branches; ++branch) {
       // As weights, since a formula can load those from any address.
-      const rows::Weights term{grad[branch].data, {0, grad.element_stride()}, grad.dtype};
-      const float gate = gates[branch];
+      const rows::Weights term{grad[first + branch].data, {0, grad.element_stride()}, grad.dtype};
+      const float gate = gates[first + branch];
       total = row.load(term)(at, [&](const Vector& g) { return scaled_sum(g, gate, total); });
     }
     return total;

@@ -61,6 +61,7 @@ inline QuantizedRows unquantized(const FlatRows& values) {
 
 struct PlainNormPlan : rows::RowPlan {
   static constexpr int kRegisters = 64;
+  static constexpr bool kHasMixedKernel = true;
 
   Options options;
   rows::Weights gamma;
@@ -81,6 +82,7 @@ struct PlainNormPlan : rows::RowPlan {
 
 struct PlainAddNormPlan : rows::RowPlan {
   static constexpr int kRegisters = 64;
+  static constexpr bool kHasMixedKernel = true;
 
   Options options;
   rows::Weights gamma;
@@ -128,6 +130,15 @@ struct BackwardPlan : BackwardTensors {
   static constexpr int kRegisters = 128;
   static constexpr bool kHasWideKernel = kVariant == Variant::plain;
   static constexpr bool kHasSmallKernel = false;
+  static constexpr bool kHasMixedKernel = kVariant == Variant::plain;
+  static constexpr bool kIsBoundByInstructions = kVariant == Variant::plain;
+
+  template <class Usual>
+  SEAMOPS_INLINE void describe(Usual& usual) {
+    usual.takes(grad, input, gamma, grad_input);
+    usual.may_take(carried, grad_other);
+    usual.reduces();
+  }
 
   template <class Row>
   SEAMOPS_FORMULA void operator()(Row& row) const;

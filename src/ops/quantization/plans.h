@@ -20,10 +20,18 @@ struct QuantizePlan : rows::RowPlan {
 };
 
 struct DequantizePlan : rows::RowPlan {
-  static constexpr int kSlots = 0;
+  static constexpr int kRegisters = 64;
+  static constexpr bool kHasSmallKernel = false;
+  static constexpr bool kIsBoundByInstructions = true;
 
   QuantizedRows from;
   FlatRows to;
+
+  template <class Usual>
+  SEAMOPS_INLINE void describe(Usual& usual) {
+    usual.takes(to);
+    usual.has_fp8(from);
+  }
 
   template <class Row>
   SEAMOPS_FORMULA void operator()(Row& row) const;

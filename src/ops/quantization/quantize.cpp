@@ -43,8 +43,9 @@ struct Dequantize : rows::RowOperator<Dequantize> {
                         out.shape(), DType::none);
     expect_disjoint({&out}, {&values, &scales, &from.given_scale});
     DequantizePlan plan;
-    plan.from = from.rows;
-    plan.to = rows::Planner(plan.shape, out.shape(), out.dtype()).rows(out);
+    rows::Planner planner(plan.shape, out.shape(), out.dtype());
+    plan.from = planner.source(from);
+    plan.to = planner.rows(out);
     return plan;
   }
 };

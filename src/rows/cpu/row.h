@@ -118,6 +118,11 @@ class CpuRow {
   }
 
   template <class Expression>
+  static Expression remember_for_group(Expression expression) {
+    return expression;
+  }
+
+  template <class Expression>
   auto sum(Expression expression) const {
     Pair<Sum> sums;
     if constexpr (std::is_same_v<decltype(expression(Place{})), Vector>) {

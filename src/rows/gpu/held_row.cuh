@@ -1,55 +1,40 @@
-// A row in registers: each thread holds kSlots vectors of every tensor that the formula loads, as
-// they are in memory. A subwarp's vectors are consecutive, and in each *slot* so are its lanes'.
-//
-// A formula sees all of a thread's slots as one Vector. So it takes each of its branches once, with
-// straight code between them, and the thread has only one place.
+// A row in registers, whose tensors are all of the 16-bit type T. They are held as they are in
+// memory.
 #pragma once
 
 #include "gpu/quantize.cuh"
 #include "gpu/staging.cuh"
-#include "rows/gpu/slots.cuh"
+#include "rows/gpu/held_threads.cuh"
 
 namespace seamops::rows {
 
-template <class T, int kSlots, int kColumnSums, int kStagedLoads, bool kIsSmall = kSlots == 1>
-class HeldRow : public RowThreads {
+template <class T, int kSlots, int kColumnSums, int kStagedLoads,
+          Fit kFit = kSlots == 1 ? Fit::small : Fit::any>
+class HeldRow : public HeldThreads<kSlots, kColumnSums, kFit> {
+  using Base = HeldThreads<kSlots, kColumnSums, kFit>;
+  static constexpr bool kIsSmall = Base::kIsForSmallBatches;
+  using Base::across_warps, Base::address_in, Base::is_first_turn, Base::is_own, Base::store_slots,
+      Base::width;
+  using Base::column_, Base::group_, Base::layout_, Base::rank_, Base::row_, Base::shape_,
+      Base::step_;
   using Packed = gpu::Packed<T, kVector>;
   using Share = gpu::Packed<T, kSlots * kVector>;
+  static constexpr int kStagePitch = kWarp * sizeof(Packed);
 
  public:
-  using Vector = gpu::Floats<kSlots * kVector>;
-  struct At {};
-  static constexpr bool kIsForSmallBatches = kIsSmall;
+  using Base::Base;
+  using Base::is_skipped;
+  using typename Base::At;
+  using typename Base::Vector;
 
-  SEAMOPS_DEVICE HeldRow(const RowShape& shape, const Layout& layout)
-      : RowThreads(shape, layout), step_(kVector << layout.lane_bits) {
-    // The last rows go first. The kernel before wrote them last, so L2 may still hold them.
-    const uint32_t block = kIsSmall || kColumnSums > 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
-    const auto [worker, span] = layout.spans.narrow().divide(block * layout.tasks_per_block +
-                                                             (threadIdx.x >> layout.task_bits));
-    const int lane = rank_ & (kWarp - 1);
-    worker_ = worker;
-    column_ =
-        (((static_cast<int>(span) << layout.lane_bits) + rank_ - lane) * kSlots + lane) * kVector;
-  }
-
-  SEAMOPS_DEVICE int64_t worker() const { return worker_; }
-  SEAMOPS_DEVICE int64_t own_group() const {
-    return shape_.groups.narrow().divide(worker_).remainder;
-  }
-  SEAMOPS_DEVICE int64_t index() const { return row_; }
-  SEAMOPS_DEVICE bool is_first_of_row() const { return column_ == 0; }
-  SEAMOPS_DEVICE bool is_skipped() const { return group_ < 0; }
-
-  // A thread with no row left still runs the formula, for the others' sake, and touches no memory.
   SEAMOPS_DEVICE void move_to(int64_t row, int64_t group) {
-    row_ = static_cast<uint32_t>(row);
-    group_ = static_cast<int>(group);
-    columns_left_ = row_ < static_cast<uint32_t>(shape_.rows) ? width() - column_ : 0;
+    Base::move_to(row, group);
     if constexpr (kStagedLoads > 0) {
       gpu::await_copies();
       loads_ = 0;
-      ++rows_done_;
+      const int free = stages_[0];
+      stages_[0] = stages_[1];
+      stages_[1] = free;
     }
   }
 
@@ -96,6 +81,36 @@ class HeldRow : public RowThreads {
     };
   }
 
+  SEAMOPS_DEVICE auto dequantize(const QuantizedRows& from) const {
+    return [this, &from](At) {
+      const Quantizer& quantizer = from.quantizer;
+      const float given = from.load_given_scale();
+      const char* const values = from.values.start_of(row_);
+      const char* const scales = from.scales.narrow_row(row_);
+      uint64_t codes[kSlots] = {};
+      float factors[kSlots] = {};
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) {
+        const uint32_t column = column_ + slot * step_;
+        if (is_own(slot))
+          codes[slot] =
+              gpu::load_codes(values + (column >> quantizer.format.is_fp4), quantizer.format);
+      }
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) {
+        const uint32_t block =
+            from.is_one_block ? 0 : from.block.narrow().divide(column_ + slot * step_).quotient;
+        if (is_own(slot))
+          factors[slot] = quantizer.load_scale(scales + from.scales.offset(block), given);
+      }
+      Vector all;
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot)
+        set_slot(all, slot, gpu::decode_any(codes[slot], quantizer) * factors[slot]);
+      return all;
+    };
+  }
+
   SEAMOPS_DEVICE auto writer(const FlatRows& tensor) const {
     return [this, &tensor](At, const Vector& values) {
       if (tensor) store_slots(address_in(tensor), step_ * sizeof(T), gpu::pack<T>(values));
@@ -113,35 +128,11 @@ class HeldRow : public RowThreads {
     };
   }
 
-  template <class Body>
-  SEAMOPS_DEVICE void for_each(Body body) const {
-    body(At{});
-  }
-
   template <class Expression>
   SEAMOPS_DEVICE auto keep(const FlatRows& tensor, Expression expression) const {
     const Share share = gpu::pack<T>(expression(At{}));
     store_slots(address_in(tensor), step_ * sizeof(T), share);
     return expression_of(share);
-  }
-
-  template <class Expression>
-  SEAMOPS_DEVICE auto remember(Expression expression) const {
-    return [values = expression(At{})](At) { return values; };
-  }
-
-  template <class Expression>
-  SEAMOPS_DEVICE auto sum(Expression expression) {
-    const auto values = expression(At{});
-    const decltype(sum_of(values, 0)) zero{};
-    std::remove_const_t<decltype(zero)> terms[kSlots];
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot)
-      terms[slot] = is_own(slot) ? sum_of(values, slot) : zero;
-    const auto of_warp =
-        combine_slots<kSlots>(reduce_slots(terms, layout_.lane_bits, Add{}), Add{});
-    // The last zero makes -0 into +0, as the padding of another layout would.
-    return Add{}(across_warps(of_warp, Add{}, zero), zero);
   }
 
   template <class Expression>
@@ -167,22 +158,6 @@ class HeldRow : public RowThreads {
     gpu::write_padding(result.scales);
   }
 
-  SEAMOPS_DEVICE void add_to_columns(int sum, At, const Vector& values) {
-    if (columns_left_ > 0) sums_[sum] = sums_[sum] + values;
-  }
-
-  SEAMOPS_DEVICE void start_column_sums() {}
-
-  SEAMOPS_DEVICE void finish_column_sums() {
-    columns_left_ = width() - column_;
-#pragma unroll
-    for (int sum = 0; sum < kColumnSums; ++sum) {
-      if (float* const partial = partial_sums(sum, worker_))
-        store_slots(reinterpret_cast<char*>(partial + column_), step_ * sizeof(float),
-                    gpu::pack<float>(sums_[sum]));
-    }
-  }
-
  private:
   // Of a thread's first vectors of a pair. Interleaved, they are the halves of sixteen elements.
   struct Addresses {
@@ -191,14 +166,6 @@ class HeldRow : public RowThreads {
     int pitch;
     bool is_interleaved;
   };
-
-  SEAMOPS_DEVICE int width() const { return static_cast<int>(shape_.width); }
-  SEAMOPS_DEVICE bool is_own(int slot) const { return slot * step_ < columns_left_; }
-
-  SEAMOPS_DEVICE char* address_in(const FlatRows& tensor) const {
-    return tensor.start_of(row_) +
-           static_cast<uint32_t>(column_) * static_cast<uint32_t>(tensor.element_stride());
-  }
 
   SEAMOPS_DEVICE Addresses addresses(char* first, char* second, int64_t element_stride) const {
     const auto stride = static_cast<int>(element_stride);
@@ -238,19 +205,22 @@ class HeldRow : public RowThreads {
     return share;
   }
 
+  // Where the thread's part of a stage starts in shared memory. Its vectors are a warp's apart.
+  static SEAMOPS_DEVICE int stage(int number) {
+    int offset = kPartialsBytes + (2 * gpu::warp() + number) * kStagedLoads * kSlots * kStagePitch +
+                 gpu::lane() * static_cast<int>(sizeof(Packed));
+    if (kStagedLoads > 0) gpu::keep_in_register(offset);
+    return offset;
+  }
+
   // A worker that sums columns has too few neighbours to hide its loads' latency. So it takes this
   // row from one of two stages, and has the next copied to the other. No thread reads another's
   // part.
   SEAMOPS_DEVICE Share load_staged(const FlatRows& tensor) {
-    const int load = loads_++;
-    const int pitch = static_cast<int>(blockDim.x * sizeof(Packed));
-    const auto stage = [&](int turn) {
-      return gpu::shared_memory() + kPartialsBytes + threadIdx.x * sizeof(Packed) +
-             ((turn & 1) * kStagedLoads + load) * kSlots * pitch;
-    };
+    char* const own = gpu::shared_memory() + loads_++ * kSlots * kStagePitch;
     const auto is_given = static_cast<bool>(tensor);
-    const Share share = layout_.is_staged && rows_done_ > 1
-                            ? load_slots<T>(is_given, stage(rows_done_), pitch)
+    const Share share = layout_.is_staged && !is_first_turn()
+                            ? load_slots<T>(is_given, own + stages_[0], kStagePitch)
                             : load_slots<T>(is_given, address_in(tensor), step_ * sizeof(T));
     const uint32_t next = row_ + static_cast<uint32_t>(layout_.workers);
     if (layout_.is_staged && is_given && next < static_cast<uint32_t>(shape_.rows)) {
@@ -258,20 +228,11 @@ class HeldRow : public RowThreads {
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
         if (is_own(slot))
-          gpu::start_copy<sizeof(Packed)>(stage(rows_done_ + 1) + slot * pitch,
+          gpu::start_copy<sizeof(Packed)>(own + stages_[1] + slot * kStagePitch,
                                           start + slot * step_ * sizeof(T));
       }
     }
     return share;
-  }
-
-  template <class Element>
-  SEAMOPS_DEVICE void store_slots(char* start, int pitch,
-                                  const gpu::Packed<Element, kSlots * kVector>& share) const {
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      if (is_own(slot)) gpu::store(start + slot * pitch, get_slot<kVector>(share, slot));
-    }
   }
 
   static SEAMOPS_DEVICE auto expression_of(const Share& share) {
@@ -326,15 +287,8 @@ class HeldRow : public RowThreads {
                                    : store_as.template operator()<8>();
   }
 
-  int step_;  // columns from one slot to the next
-  int column_;
-  int columns_left_ = 0;
-  uint32_t worker_;
-  uint32_t row_ = 0;
-  int group_ = 0;
-  int loads_ = 0;      // of this row, so far
-  int rows_done_ = 0;  // this one included
-  Vector sums_[kColumnSums > 0 ? kColumnSums : 1] = {};
+  int loads_ = 0;                         // of this row, so far
+  int stages_[2] = {stage(0), stage(1)};  // of this row and the next
 };
 
 }  // namespace seamops::rows

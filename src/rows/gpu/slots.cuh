@@ -23,6 +23,12 @@ SEAMOPS_DEVICE void set_slot(gpu::Packed<T, kAll>& all, int slot,
   for (int i = 0; i < kWords; ++i) all.word[slot * kWords + i] = one.word[i];
 }
 
+template <int kAll>
+SEAMOPS_DEVICE void set_slot(gpu::Floats<kAll>& all, int slot, const gpu::Floats<>& one) {
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) all[slot * kVector + i] = one[i];
+}
+
 // The slot whose result reduce_slots leaves in this lane. It is its own inverse.
 template <int kSlots>
 SEAMOPS_DEVICE int slot_of_lane(int lane) {

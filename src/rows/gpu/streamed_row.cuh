@@ -76,6 +76,7 @@ class StreamedRow : public RowThreads {
  public:
   using Vector = streamed::Vector;
   static constexpr bool kIsForSmallBatches = false;
+  static constexpr bool kTakesIdleTurns = true;
   static constexpr int kMostWarps = 8;
   static_assert(kMostPartials % kMostWarps == 0, "one warp owns each partial result");
 
@@ -175,6 +176,11 @@ class StreamedRow : public RowThreads {
 
   template <class Expression>
   static SEAMOPS_DEVICE Expression remember(Expression expression) {
+    return expression;
+  }
+
+  template <class Expression>
+  static SEAMOPS_DEVICE Expression remember_for_group(Expression expression) {
     return expression;
   }
 

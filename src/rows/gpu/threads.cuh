@@ -74,6 +74,11 @@ struct Layout {
     grid.blocks = ceil_div(blocks, grid.layers);
   }
 
+  // Whether a task's number fits the 32-bit arithmetic of a held row.
+  bool is_narrow() const {
+    return grid.layers == 1 && workers * spans.value() < Divisor::kLimit / 2;
+  }
+
   // Blocks that wait at a barrier or compute have no loads in flight, and a prefetch makes up for
   // that. Narrow rows need none, what is skipped must not be read, and the row ahead must be easy
   // to find.

@@ -21,6 +21,7 @@ _VARIANTS: dict[str, Mapping[str, Any]] = {
     "gated": {"gate": "silu"},
     "sandwich": {"sandwich": True},
     "fp32 residual": {"residual_dtype": "float32"},
+    "fp32": {"dtype": "float32"},  # as under autocast
 }
 
 
@@ -76,6 +77,7 @@ def add_norm_rows(device: torch.device) -> list[Workload]:
         ((8192, 4096), "MXFP4", 0.8, pytorch),
         ((8192, 4096), "sandwich", 0.88, pytorch),
         ((8192, 4096), "fp32 residual", 0.87, pytorch),
+        ((4096, 4096), "fp32", 0.88, beside(device, peers.add_norm, liger=peers.liger_add_norm)),
     ]
     return [_row("add_rms_norm", *row[:3], device, row[3]) for row in rows]
 
@@ -88,5 +90,7 @@ def norm_backward_rows(device: torch.device) -> list[Workload]:
 
 def add_norm_backward_rows(device: torch.device) -> list[Workload]:
     others = beside(device, peers.add_norm_backward, liger=peers.liger_add_norm_backward)
-    operator = "add_rms_norm_backward"
-    return [_row(operator, (8192, 4096), "", 0.88, device, others, gradients="shared")]
+    return [
+        _row("add_rms_norm_backward", size, variant, 0.88, device, others, gradients="shared")
+        for size, variant in (((8192, 4096), ""), ((4096, 4096), "fp32"))
+    ]
