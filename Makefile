@@ -41,7 +41,7 @@ test-full: install-with-tests
 	ctest --test-dir build/venv --output-on-failure
 	SEAMOPS_TEST_EXAMPLES=1000 $(PYTEST) --slow
 	$(PIP) uv
-	.ci/check_oldest build/venv
+	.ci/check_oldest build/venv --slow
 	scripts/check_vllm.sh
 	.ci/check_hip build/rocm
 	scripts/check_emulated.sh

@@ -56,3 +56,13 @@ def test_a_size_from_the_data(function, strict):
     results = [run(values.requires_grad_(), lengths) for run in (loaded, function)]
     assert torch.equal(*results)
     assert torch.equal(*(torch.autograd.grad(each.square().sum(), values)[0] for each in results))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiling_does_not_pass_for_exporting():
+    """An export forgoes the writes into a cache, and the overlap of a fetch from the host."""
+    module = Wrapped(lambda values, _: values + seamops._hooks.is_exporting())
+    args = torch.zeros(1), torch.zeros(1)
+    assert torch.compile(module, backend="eager", fullgraph=True)(*args) == 0
+    for strict in (False, True):
+        assert torch.export.export(module, args, strict=strict).module()(*args) == 1

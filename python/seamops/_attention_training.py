@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from seamops._functional import Backward, Functional, Results, contiguous_rows, known, new_like
+from seamops._hooks import is_exporting
 from seamops._huge_pages import advised
 from seamops._library import declared_arguments, ops, registrations
 
@@ -65,7 +66,7 @@ def qkv_norm_rope(
     if v is not None:
         q, k, _ = _forward(*args)
         return q, k, v
-    if not (torch.is_grad_enabled() and first.requires_grad) or torch.compiler.is_exporting():
+    if not (torch.is_grad_enabled() and first.requires_grad) or is_exporting():
         return _with_view_of_v(*args)
     if torch.compiler.is_compiling():
         _forward.into.expect_constant_numbers(args)

@@ -69,6 +69,15 @@ is_batched: Callable[[Any], bool] = _private("_functorch.is_legacy_batchedtensor
 _in_functorch = _private("_are_functorch_transforms_active") or (lambda: False)
 
 
+def is_exporting() -> bool:
+    """PyTorch 2.11's `torch.compile` takes the public function to be true, so it must call this."""
+    return torch.compiler.is_exporting()
+
+
+# As `torch.compiler.assume_constant_result` does, which would import the whole compiler.
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def in_transform() -> bool:
     """Under `torch.func` or forward-mode gradients, both of which the operators refuse."""
     return _in_functorch() or getattr(forward_ad, "_current_level", -1) >= 0

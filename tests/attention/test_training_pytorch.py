@@ -76,7 +76,6 @@ def test_checkpointing_under_autocast(device, packed, reentrant):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="its compiler makes the view of V again")
 def test_compiled_a_packed_gradient_is_still_written_by_one_op(device):
     compiled = torch.compile(seamops.qkv_norm_rope, fullgraph=True, backend="aot_eager")
     args = for_training(CASE.arguments(device), packed=True)

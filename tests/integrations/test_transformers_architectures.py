@@ -9,6 +9,7 @@ import seamops
 from architectures import ARCHITECTURES, documented_rows, row_from
 from support import slow
 from tiny_models import (
+    IS_OLD,
     assert_generates_alike,
     assert_trains_alike,
     prompts,
@@ -25,6 +26,7 @@ SAMPLE = """
 each_architecture = pytest.mark.parametrize(
     "architecture", [name if name in SAMPLE else slow(name) for name in ARCHITECTURES]
 )
+LEFT_IN_OLD_RELEASES = {"step3p7": ("activations", "experts"), "qwen4_exp": ("prologue",)}
 # How many of each entry in `usage` a training step's calls make. Latent RoPE is its own backward.
 COUNTED = {
     ("attention", "RoPE"): lambda calls: calls("qkv_norm_rope") + calls("mla_norm_rope") / 2,
@@ -39,7 +41,8 @@ def test_logits_gradients_and_tokens(device, architecture):
         warnings.filterwarnings("error", "seamops")
         stock, accelerated = stock_and_accelerated(architecture, device)
         calls = assert_trains_alike(stock, accelerated)
-        assert row_from(calls) == documented_rows()[architecture]
+        left = LEFT_IN_OLD_RELEASES.get(architecture, ()) if IS_OLD else ()
+        assert row_from(calls) == tuple(c for c in documented_rows()[architecture] if c not in left)
         modules = seamops.transformers.usage(accelerated).modules.values()
         for (kind, entry), count in COUNTED.items():
             assert count(calls) == sum(m.fused.get(entry, 0) for m in modules if m.kind == kind)

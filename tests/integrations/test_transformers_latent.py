@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import seamops
 from support import slow
 from tiny_models import (
+    IS_OLD,
     LAYERS,
     STEPS,
     assert_generates_alike,
@@ -37,6 +38,8 @@ def attention_of(model):
     ],
 )
 def test_a_static_cache_is_written_by_the_kernel(device, architecture, changes):
+    if architecture == "deepseek_v32" and IS_OLD:
+        pytest.skip("it caches the expanded K and V, and no latent")
     models = stock_and_accelerated(architecture, device, **changes)
     calls = assert_generates_alike(*models, cache_implementation="static")
     assert calls(WRITER) >= LAYERS * (STEPS - 1)  # the first call may be the one that allocates

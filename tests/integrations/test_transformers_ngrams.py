@@ -6,12 +6,12 @@ import sys
 import pytest
 import torch
 import transformers
-from packaging.version import Version
 from torch.testing import assert_close
 
 import seamops
 from support import slow
 from tiny_models import (
+    IS_OLD,
     NGRAMS,
     STEPS,
     assert_generates_alike,
@@ -23,9 +23,7 @@ from tiny_models import (
     warns_once,
 )
 
-pytestmark = pytest.mark.skipif(
-    Version(transformers.__version__) < Version("5.27"), reason="its n-gram layer has other code"
-)
+pytestmark = pytest.mark.skipif(IS_OLD, reason="its n-gram layer has other code")
 
 OPERATORS = "ngram_hash", "engram_gate", "causal_conv"
 

@@ -10,6 +10,8 @@ import warnings
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from torch.testing import assert_close
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -18,6 +20,7 @@ import seamops
 
 LAYERS = 2
 STEPS = 6
+IS_OLD = Version(transformers.__version__) < Version("5.27")
 VOCABULARY = 97
 
 
@@ -97,7 +100,7 @@ _CHANGES = {
     "qwen3_5_moe": _HYBRID,
     "qwen4": _INDEXED,
     "qwen4_moe": _INDEXED,
-    "qwen4_exp": _INDEXED,
+    "qwen4_exp": _HYBRID,
     "gpt_oss": {"swiglu_limit": 0.5},
     "minimax_m3_vl": _SPARSE | {"swiglu_limit": 0.5},
     "nemotron_h": {"layers_block_type": ["linear_attention", "full_attention", "mlp", "moe"]},
@@ -115,7 +118,7 @@ _CHANGES = {
     "deepseek_v32": _MLA,
     "glm_moe_dsa": _MLA,
     "mistral_large4": _MLA,
-    "glm5_next": _MLA | _INDEXED | _SPARSE | {"qk_rope_head_dim": 0, "swiglu_limit": 0.5},
+    "glm5_next": _MLA | _HYBRID | _SPARSE | {"qk_rope_head_dim": 0, "swiglu_limit": 0.5},
     "hy_v4": _MLA | {"swiglu_limit": 0.5},
     "deepseek_v4": {"num_key_value_heads": 1, "mlp_layer_types": ["hash_moe", "moe"]},
     "mimo_v2_flash": {"head_dim": 48},

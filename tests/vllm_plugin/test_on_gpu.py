@@ -21,8 +21,13 @@ SHORT = {
 ONE_CARD = {"worker_cls": "vllm_plugin.one_card.Worker", "disable_custom_all_reduce": True}
 CASES = {name: (model, {}) for name, model in SHORT.items()} | {
     "fp8-cache": (SHORT["dense-block"], FP8_CACHE),
+    "flash-attention-3": (
+        SHORT["dense"],
+        FP8_CACHE | {"attention_config": {"flash_attn_version": 3}},
+    ),
     "triton-attention": (SHORT["dense-token"], FP8_CACHE | {"attention_backend": "TRITON_ATTN"}),
     "llama": (Model("llama", SHORT["dense"].sizes, "block"), {}),
+    "qwen2": (Model("qwen2", SHORT["dense"].sizes), {}),
     "two-ranks": (SHORT["moe-block"], TWO_RANKS | ONE_CARD),
 }
 # The first round has more tokens than a step, so prefill is mixed with decoding. Its requests end

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from seamops._bag import Bags, Mode
 from seamops._embedding import bucket, embedding_fetch
+from seamops._hooks import is_exporting
 from seamops.engram import _all_to_all, _bag
 from seamops.engram._fetch import LEAST_IDS_TO_SORT, Fetch, Gradient, LocalRoute
 from seamops.engram._lookup import tracked
@@ -104,7 +105,7 @@ class EngramTable(TableStorage):
         if not torch.compiler.is_compiling():
             return self._fetch(ids)
         # A compiled graph has one stream, on which a fetch from the host would hide behind nothing.
-        overlaps = self._sharding.on_host and ids.is_cuda and not torch.compiler.is_exporting()
+        overlaps = self._sharding.on_host and ids.is_cuda and not is_exporting()
         if overlaps or not self._is_traceable():
             return self._outside_graph(self._fetch, ids)
         fetch = Fetch(self._read(ids), LocalRoute(ids.clone(), self.num_rows))
@@ -170,7 +171,7 @@ class EngramTable(TableStorage):
         return not trains and self._sharding.group is None
 
     def _outside_graph(self, method: Callable[[Any], _Result], argument: Any) -> _Result:
-        if torch.compiler.is_exporting():
+        if is_exporting():
             raise RuntimeError(
                 "EngramTable: a table that is sharded or being trained cannot be exported; "
                 "expected one with no group, frozen or under torch.no_grad()"

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import cache_utils
 from transformers.cache_utils import Cache, StaticLayer
 
+from seamops._hooks import is_exporting
 from seamops.transformers._patches import Original
 from seamops.transformers._rewriting import source
 from seamops.transformers._rewriting.patterns import Match
@@ -45,7 +46,7 @@ def pages(
     cache: Any, index: int, keywords: dict[str, Any] | None, step: Step, k: Tensor, v: Tensor
 ) -> Pages | None:
     """`k` and `v` are the new tokens', as `[batch, tokens, heads, width]`."""
-    if torch.compiler.is_exporting():  # the program may later be run with a gradient
+    if is_exporting():  # the program may later be run with a gradient
         return None
     if type(cache).update is Cache.update:
         return _static_pages(cache, index, step, k, v)
