@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 import seamops
+from seamops._kit import devices
 from seamops._kit.attention import workloads as attention
 from seamops._kit.attention.case import Case as Prologue
 from seamops._kit.attention.case import Store
@@ -331,18 +332,23 @@ def measure(workload: Workload, copy_rate: float) -> dict[str, float]:
 @torch.no_grad()
 def main(path: Path, only_awkward: bool) -> None:
     rate = timing.copy_rate(GPU)
-    results: dict[str, Any] = {"device": torch.cuda.get_device_name(), "points": [], "scaling": {}}
+    results: dict[str, Any] = {
+        "format_version": 1,
+        "device": devices.describe(GPU),
+        "points": [],
+        "scaling": {},
+        "problem": "the run did not finish",
+    }
     try:
         results["awkward"] = measure_awkward()
-        if only_awkward:
-            return
-        for plot, line, place, workload in points():
+        for plot, line, place, workload in () if only_awkward else points():
             results["points"].append(
                 {"plot": plot, "line": line, "place": place, **measure(workload, rate)}
             )
-        for factor in (1, 10):
+        for factor in () if only_awkward else (1, 10):
             for name, workload in scaled(factor).items():
                 results["scaling"].setdefault(name, []).append(measure(workload, rate))
+        del results["problem"]
     finally:
         path.write_text(json.dumps(results), encoding="utf-8")
 
