@@ -30,7 +30,7 @@ class BoxedArguments {
   int32_t take_choice(const Field& field, StringHandle handle);
   seamops_dtype take_dtype(const Field& field, int32_t torch_dtype);
 
-  // Notes the first problem, to be raised when the whole stack is ours.
+  // Keeps the first error. It is raised only once every argument is owned here, so none leaks.
   void note(const Field& field, const std::string& problem);
 
   alignas(8) std::array<char, 16 * kMaxFields> struct_;

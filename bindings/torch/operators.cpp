@@ -1,3 +1,4 @@
+// Registers every operator with PyTorch. CMake generates their list from the families' signature.h.
 #include "ops/operators.h"
 
 #include "registration.h"

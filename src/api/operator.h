@@ -67,7 +67,8 @@ seamops_status run(const typename Op::Args* given, void* workspace, size_t works
     } else if constexpr (runtime::kHasGpu) {
       const auto stream = runtime::Stream::external(
           static_cast<runtime::NativeStream>(stream_handle), args.device());
-      // A guard asks the driver twice, so the usual call does without. It names a missing device.
+      // A guard asks the driver twice, so it is made only to switch device, or to raise the error
+      // for a machine with no GPU.
       std::optional<runtime::DeviceGuard> guard;
       if (runtime::device_count() == 0 || runtime::current_device() != args.device())
         guard.emplace(args.device());

@@ -42,7 +42,8 @@ struct FlatRows {
     return view;
   }
 
-  // The same start in a few instructions, given at most two axes and fewer than 2^31 rows.
+  // The address of `(*this)[row]` in a few instructions, given at most two axes and fewer than 2^31
+  // rows.
   SEAMOPS_INLINE char* start_of(uint32_t row) const {
     if (__builtin_expect(axes <= 1, 1)) return first.data + row * strides[0];
     const auto [outer, inner] = sizes[0].narrow().divide(row);

@@ -34,8 +34,8 @@ struct RowAddresses {
 
 struct GatherLayout {
   Strides piece;     // from each piece of a row to the next
-  bool pieces_join;  // with no gaps
-  bool rows_join;    // so that a run is one long row
+  bool pieces_join;  // whether a row's pieces have no gaps between them
+  bool rows_join;    // rows have no gaps either, so a run is one long row
 };
 
 // One element's bits, repeated to fill 16 bytes.

@@ -1,7 +1,10 @@
-// A small call is over in about the time that a cold SM takes to fetch its code, so each branch on
-// an option costs it as much as its loads do. The *usual* calls therefore get a second instance of
-// their kernel, which copies its plan and pins the options to constants. The compiler folds the
-// same source into straight code, with the same results.
+// To *pin* a field of a plan is to overwrite it with a compile-time constant. A *usual* call, one
+// with the common options, gets a second instance of its kernel, which copies its plan and pins the
+// options. The compiler folds the same source into straight code, with the same results.
+//
+// A small call gains because it is over in about the time that a cold SM takes to fetch its code,
+// so each branch on an option costs as much as its loads do. A large call gains where instructions,
+// and not memory, set its time.
 //
 // One function pins a plan. The host runs it on a copy to learn whether the call is a usual one.
 #pragma once

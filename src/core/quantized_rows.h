@@ -31,7 +31,7 @@ struct Scales {
     return layout == ScaleLayout::swizzled ? swizzled_row(m) : starts[m].data;
   }
 
-  // The same, as FlatRows::start_of is.
+  // A faster `row`, with the limits of FlatRows::start_of.
   SEAMOPS_INLINE char* narrow_row(uint32_t m) const {
     return layout == ScaleLayout::swizzled ? swizzled_row(m) : starts.start_of(m);
   }

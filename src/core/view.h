@@ -23,8 +23,8 @@ SEAMOPS_INLINE void store_float(char* address, DType dtype, float value) {
   with_float_type(dtype, [&]<class T>(T) { element_at<T>(address) = from_float<T>(value); });
 }
 
-// An int32 or int64 that has been asked for but not looked at. A GPU thread stalls at the first use
-// of a load, so fetching several before any value() overlaps their latencies.
+// An int32 or int64 whose load has been issued but not yet used. A GPU thread stalls at the first
+// use of a load, so fetching several before any value() overlaps their latencies.
 class FetchedIndex {
  public:
   SEAMOPS_INLINE explicit FetchedIndex(int32_t value = -1)

@@ -1,5 +1,5 @@
-// Short rows, staged together. What is found of each comes in a lane of its own, so the rows share
-// one reduction across lanes, and one division or square root serves them all.
+// Short rows, staged together. Each row's result, such as its sum of squares, goes to a SIMD lane
+// of its own, so the rows share one reduction across lanes, and one division or square root.
 #pragma once
 
 #include <cstdint>

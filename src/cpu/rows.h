@@ -16,8 +16,8 @@ struct Row {
   char* data;
   int64_t stride;  // in bytes
   DType dtype;
-  // A row whose turn comes soon. A pass over this one asks for the same columns of that: the
-  // processor's own prefetcher stops at each page, and cannot guess the next of scattered rows.
+  // A row that will be needed soon. A pass over this row prefetches the same columns of that one:
+  // the hardware prefetcher stops at each page, and cannot guess the next of scattered rows.
   const char* next = data;
 
   Row from(int64_t element) const {
@@ -26,7 +26,7 @@ struct Row {
   Row before(const char* row) const { return {data, stride, dtype, row}; }
 };
 
-// As far as the second-level cache, which can have more lines on their way than the first.
+// Into L2, which can have more cache lines in flight than L1.
 SEAMOPS_INLINE void prefetch(const char* address) { __builtin_prefetch(address, 0, 1); }
 
 // How many scattered rows to look ahead, for enough lines to be on their way to hide the latency.
@@ -97,7 +97,7 @@ SEAMOPS_INLINE void store_row(const float* values, int64_t count, float factor, 
   write_row(row, count, [&]<class V>(int64_t i, V) { return load_as<V>(values + i) * factor; });
 }
 
-// The rare ways of the next two, kept out of their callers' loops.
+// The slow paths of load_vector and store_vector, kept out of their callers' loops.
 [[gnu::noinline]] inline Floats gather_vector(Row row, int count) {
   Floats values{};
   with_float_type(row.dtype, [&]<class T>(T) {

@@ -86,7 +86,8 @@ SEAMOPS_DEVICE uint32_t encode_nibbles(const float* v) {
   return word;
 }
 
-// fp4 codes take the first half of the result. A NaN has no sign here, since it is a product's.
+// fp4 codes take the first half of the result. The values come from a multiplication, so a NaN
+// among them is positive.
 template <Formats kFormats, int kCount>
 SEAMOPS_DEVICE Packed<uint8_t, kCount> encode(const Floats<kCount>& values,
                                               const Quantizer& quantizer) {

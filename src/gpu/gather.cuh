@@ -3,10 +3,10 @@
 // next 32 rows. If a long run starts there, the warp moves it as one span of bytes, whatever the
 // rows' width; otherwise it moves those 32 rows piece by piece.
 //
-// A *locator* has `narrow(first_row, last_row)`, which a whole warp calls for a hint about a tile;
-// `locate(row, hint)`; `find_fault(i)` for each i below `check_count()`; and a `tile_factor()` that
-// is above 1 if locating is slow. A *mover* has `load`
-// and `store` for one piece.
+// A *locator* maps output rows to addresses. It has `narrow(first_row, last_row)`, which a whole
+// warp calls for a hint about a tile; `locate(row, hint)`; `find_fault(i)` for each i below
+// `check_count()`; and a `tile_factor()` that is above 1 if locating is slow. A *mover* has `load`
+// and `store` for one piece (pieces.cuh).
 #pragma once
 
 #include "core/gather.h"

@@ -50,9 +50,10 @@ struct OwnScale {
 
 // Quantises a block that is spread over some threads, all of which make the call.
 //
-//   for_each(body)             calls body(place, values) for the thread's vectors; it is called
-//   twice across(amax)               the largest among the block's threads store_scale(bits) is not
-//   called under the fixed rule store_codes(place, codes)
+//   for_each(body)             calls body(place, values) for the thread's vectors; called twice
+//   across(amax)               returns the largest among the block's threads
+//   store_scale(bits)          is not called under the fixed rule
+//   store_codes(place, codes)  stores one vector's codes
 //
 // A vector may instead be kParts equal parts of as many blocks. Then `across` is given each part's
 // amax, and returns that of the one block whose scale this thread is to work out. And

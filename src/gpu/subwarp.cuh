@@ -1,5 +1,6 @@
-// A thread's subwarp, for kernels that take both kinds: the power of two of lanes.cuh, and any
-// size that is known only at run time, which leaves fewer lanes idle but reduces more slowly.
+// The group of lanes that a thread shares a row or a head with. Its size is either a compile-time
+// power of two, as in lanes.cuh, or any number known only at run time (kAnyLanes), which leaves
+// fewer lanes idle but reduces more slowly.
 #pragma once
 
 #include "gpu/lanes.cuh"

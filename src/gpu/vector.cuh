@@ -123,8 +123,8 @@ SEAMOPS_DEVICE void store_as(char* address, DType dtype, const Floats<kCount>& v
   with_activation_type(dtype, [&]<class T>(T) { store(address, pack<T>(values)); });
 }
 
-// kCount elements of an activation type known only at run time, asked for but not looked at, so
-// that their latency overlaps that of later loads. The address is aligned as for Packed.
+// kCount elements of an activation type known only at run time. The constructor only issues the
+// loads, so their latency overlaps that of later loads. The address is aligned as for Packed.
 template <int kCount>
 class FetchedFloats {
  public:

@@ -9,8 +9,7 @@
 //   load(weights or pair)         a function (at, use) that returns use(the values there)
 //   dequantize(quantized)         an expression
 //   remember(expression)          the same expression, evaluated only once where registers allow
-//   remember_for_group(expression)  the same for all of a group's rows, of an expression of
-//   weights;
+//   remember_for_group(expression)  the same for an expression of weights, once for a group's rows;
 //                                 at most once in a formula, and only if `group_of` is never set
 //   sum(expression)               a float, or a Pair of them for an expression that gives a Pair
 //   store(result, expression)     writes a plain or quantised result; at most once in a formula

@@ -102,16 +102,17 @@ struct RowPlan {
   // With sums down the columns: how many tensors the formula loads, if their next row is to be
   // staged.
   static constexpr int kStagedLoads = 0;
-  // Whether rows too wide for that get a kernel with twice the slots, even if its registers spill.
+  // Whether rows too wide for kSlots get a kernel with twice as many, even if its registers spill.
   static constexpr bool kHasWideKernel = false;
   // Whether the formula calls `sum`, whose fixed order limits the width that a GPU can hold.
   static constexpr bool kSumsAlongRows = true;
-  // Whether a block asks for a later block's row. That slows a formula with many tensors.
+  // Whether a block prefetches a later block's row. That slows a formula with many tensors.
   static constexpr bool kPrefetches = true;
   // Whether small batches get a kernel with one slot, which is over sooner.
   static constexpr bool kHasSmallKernel = true;
-  // Whether large batches with a plain result get a kernel for the usual call, which the plan then
-  // describes as gpu/usual.cuh says. Small batches and quantised results get one if it does.
+  // Whether large batches with a plain result get a kernel with pinned options. The plan then needs
+  // the `describe` of gpu/usual.cuh. Small batches and quantised results get such a kernel whenever
+  // it has one.
   static constexpr bool kIsBoundByInstructions = false;
   // Whether rows with no `vector_type` are held too, as gpu/mixed_row.cuh does it.
   static constexpr bool kHasMixedKernel = false;

@@ -71,7 +71,7 @@ class PythonArguments {
     op.init(struct_.data(), op.signature.struct_size);
   }
 
-  // Returns whether it was plain.
+  // Returns false for a value that is not plain, which the dispatcher has to handle.
   bool take(const Field& field, PyObject* value) {
     using enum FieldKind;
     void* const args = struct_.data();
@@ -131,7 +131,7 @@ class PythonArguments {
     return overflow == 0;
   }
 
-  // People write `gamma_offset=1`.
+  // A Python int is accepted too, as in `gamma_offset=1`.
   static bool take_real(PyObject* value, double& field) {
     int64_t whole = 0;
     const bool is_whole = take_integer(value, whole);

@@ -1,3 +1,4 @@
+// The plans of gated_activation and its backward, for the row layer (rows/shape.h).
 #pragma once
 
 #include "rows/shape.h"
@@ -30,8 +31,8 @@ struct ForwardPlan : ForwardTensors {
   SEAMOPS_FORMULA void operator()(Row& row) const;
 };
 
-// With an up, and no bias, row_expert, limit or offset, a thread has the registers for twice as
-// much.
+// For a call with an up, and no bias, row_expert, limit or offset. A thread then has the registers
+// for twice as many slots.
 struct PlainForwardPlan : ForwardTensors {
   static constexpr bool kReadsGroups = false;
   static constexpr bool kSumsAlongRows = false;

@@ -105,9 +105,9 @@ SEAMOPS_DEVICE void shift_in(Floats<kCount>& values, float last) {
   values[kCount - 1] = last;
 }
 
-// A lane's part of gamma, asked for but not looked at. One that is not in vectors is read when
-// used. Here and below, only a kernel that is kByElements can do that, since the code costs the
-// others registers and time.
+// A lane's part of gamma, whose loads are issued early. A gamma that cannot be loaded as vectors is
+// read when it is used. Here and below, only a kernel that is kByElements can do that, since the
+// code costs the others registers and time.
 template <int kCount, bool kByElements>
 class Gamma {
  public:
@@ -292,7 +292,7 @@ class HeadTransform {
   }
 
  private:
-  // It comes from an Inf, and so does not commute with RoPE.
+  // A factor of 0 comes from an Inf in the head, and then does not commute with RoPE.
   static SEAMOPS_DEVICE void apply_zero_factor(Head<kCount>& head) {
     if (head.factor != 0) return;
     head.x[0] *= 0;

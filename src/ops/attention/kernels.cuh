@@ -14,8 +14,9 @@ bool moves_in_vectors(const View<kRank>& view, int vector) {
          view.rows_align_to(lesser(vector * size_of(view.dtype), 16));
 }
 
-// These four want a plan that fits_subwarps(), and say no if it is past their own limits. The
-// first takes vectors of eight elements or of four, the others of eight.
+// Each try_launch needs a plan that passes prologue.cu's fits_subwarps(), and returns false if it
+// is past that kernel's own limits. The streaming kernel takes vectors of eight elements or of
+// four, the others of eight.
 bool try_launch_streaming(const Plan& plan, int vector, const runtime::Stream& stream,
                           FaultSink faults);
 bool try_launch_usual(const Plan& plan, const runtime::Stream& stream, FaultSink faults);

@@ -1,4 +1,5 @@
-// A batch from its source to its destination, with no dense rotation between.
+// Takes a batch of heads (tiling.cuh) from its source, through shared memory, to its destination,
+// with no dense rotation between.
 #pragma once
 
 #include <bit>
@@ -10,8 +11,8 @@
 
 namespace seamops::attention {
 
-// A subwarp's size: a power of two, which reduces faster, unless a warp could hold half as many
-// subwarps again.
+// A subwarp's size: a power of two, which reduces faster, unless the exact size would fit at least
+// 1.5 times as many subwarps in a warp.
 inline int lanes_for(const Plan& plan, int vector) {
   int lanes = ceil_div(plan.widest(), 2 * vector);
   for (const Part& part : plan.parts) {

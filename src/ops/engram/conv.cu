@@ -1,4 +1,5 @@
-// causal_conv's kernels. A task is one walk over a *span*, which is the channels of one warp.
+// causal_conv's GPU kernels. A warp's task is one walk (conv.h) over a *span*, which is as many
+// channels as the warp's lanes hold.
 #include "gpu/fault.cuh"
 #include "ops/engram/conv.cuh"
 #include "rows/gpu/column_sums.h"
@@ -60,7 +61,8 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads, Walker::kForwardBlocksOnEach
   record_faults(plan, faults);
 }
 
-// A token's gradient gathers while it is a tap, so a walk goes on for W - 1 steps past its own.
+// A token's gradient is complete only once it has been a tap of the W - 1 tokens after it in the
+// walk, so a walk goes on for that many steps past its own.
 template <class Walker>
 __global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads, kBackwardBlocksOnEachSm) void convolve_backward(
     const SEAMOPS_GRID_CONSTANT ConvBackwardPlan plan, const SEAMOPS_GRID_CONSTANT Tasks tasks,

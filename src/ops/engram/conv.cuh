@@ -1,7 +1,8 @@
-// What causal_conv's forward and backward kernels share. A warp takes a walk over some channels.
+// What causal_conv's forward and backward kernels share. A warp takes a walk over some channels;
+// conv.h says what walks and taps are.
 //
-// A *walker* is one thread's part of that. Its `walk` calls body(step, in_x, values) with each
-// token's taps in place, and writes what the body returns.
+// A *walker* is one thread's part of that. For each token its `walk` loads the taps, calls
+// body(step, in_x, values), and writes what the body returns. `in_x` is as in Past.
 #pragma once
 
 #include "gpu/pieces.cuh"
@@ -18,7 +19,8 @@ using gpu::kWarp;
 inline constexpr int kHeldTaps = 4;    // the most that stay in registers
 inline constexpr int kStepsAhead = 4;  // whose loads a thread has in flight
 
-// The body is given the values of `input`. Its results go to `output`, `lag` steps back.
+// A walk and its tensors. The body is given each token's values in `input`, and its result goes to
+// the row of `output` that is `lag` steps back.
 struct Course {
   int64_t first;
   int64_t steps;
@@ -61,7 +63,7 @@ class Taps {
     }
   }
 
-  // What was of tap k becomes of tap k + 1.
+  // Moves tap k's entry to tap k + 1, and gives tap 0 `newest`.
   SEAMOPS_DEVICE void shift(ForEachTap& values, const Values& newest) const {
 #pragma unroll kUnrolled
     for (int k = bound() - 1; k > 0; --k) values[k] = values[k - 1];
@@ -104,8 +106,8 @@ class HeldWalker : public Taps<kConvVector, kHeldTaps, kIsUsual> {
   using Base = Taps<kConvVector, kHeldTaps, kIsUsual>;
   using Base::column_, Base::load_weights, Base::plan_, Base::taps_;
 
-  // The rows of one step, or null for those that it lacks. Each lane works out one of a round of
-  // steps, so the loop over them has no index arithmetic.
+  // The rows of one step, or null for those that it lacks. Steps go in *rounds* of 32, and each
+  // lane works out one step's addresses, so the loop over a round has no index arithmetic.
   struct alignas(16) Step {
     char* input;
     char* taps[kHeldTaps];
@@ -113,7 +115,7 @@ class HeldWalker : public Taps<kConvVector, kHeldTaps, kIsUsual> {
     int32_t in_x;
   };
 
-  // Empty steps follow a round, so that asking ahead needs no test.
+  // Empty steps follow a round, so that loading ahead needs no bounds check.
   static constexpr int kRoundSlots = kWarp + kStepsAhead;
 
  public:
@@ -164,8 +166,8 @@ class HeldWalker : public Taps<kConvVector, kHeldTaps, kIsUsual> {
     return row != nullptr ? gpu::load<T, kCount>(row + column_ * sizeof(T)) : Fetched{};
   }
 
-  // A step is *steady* if it has four taps, all of them in x. Most are, and a few of those in a row
-  // are straight code.
+  // Takes a round. A step is *steady* if it has four taps, all of them in x. Most are, and the
+  // usual kernel takes kStepsAhead consecutive ones with no check of their taps.
   template <class Body>
   SEAMOPS_DEVICE void take(const Step* round, int count, uint32_t steady, Body body) {
     Fetched newest[kStepsAhead] = {};
@@ -201,7 +203,7 @@ class HeldWalker : public Taps<kConvVector, kHeldTaps, kIsUsual> {
       for (int slot = 0; slot < kStepsAhead; ++slot) {
         const int i = first + slot;
         if (i >= count) return;
-        // The step before was in another sequence.
+        // Near a sequence's start or a skipped token, the last step's taps may not be this one's.
         if (__builtin_expect(i > 0 && round[i].in_x < plan_.taps, 0)) reload(round[i]);
         take_step(slot, i, round[i].in_x);
         shift(taps_, Values{});

@@ -90,7 +90,7 @@ struct ConvInputs : ConvSequences {
     return k < past.in_x ? x[t - k * dilation.value()] : tap_before(past, k);
   }
 
-  // The same as FlatRows::start_of finds it, or null.
+  // The address of `tap_of`, or null. It is faster, with the limits of FlatRows::start_of.
   SEAMOPS_INLINE char* start_of_tap(int64_t t, const Past& past, int k) const {
     if (k >= past.in_x) return tap_before(past, k).data;
     return x.start_of(static_cast<uint32_t>(t - k * dilation.value()));

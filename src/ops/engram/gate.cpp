@@ -94,7 +94,7 @@ struct BackwardPlans {
   GateBackwardPlan branches;
   ValueGradientPlan value;  // with no grad_value unless it is needed
 
-  // The gates follow the partial sums in the workspace. Both count floats.
+  // In the workspace, the gates follow the partial sums. These two functions count in floats.
   int64_t gates_offset() const { return branches.shape.partial_sums_offset(1, 0); }
   int64_t workspace_size() const {
     return gates_offset() + (value.grad_value ? branches.shape.rows : 0);

@@ -1,6 +1,7 @@
-// A warp takes a chunk of 32 terms, and a span of their columns. Lane i knows term i. The warp adds
-// the terms in order, and where a run closes it writes the sum: to the result if the run also
-// opened in this chunk, and else as a partial sum. The partial sums are the next launch's terms.
+// embedding_grad's sums on a GPU. A warp takes a chunk of 32 terms, which are gradients in order of
+// their ids, and a span of their columns. Lane i knows term i. The warp adds the terms in order,
+// and where a run of equal ids closes it writes the sum: to the result if the run also opened in
+// this chunk, and else as a partial sum. The partial sums are the next launch's terms.
 #include "gpu/pieces.cuh"
 #include "gpu/tasks.cuh"
 #include "ops/engram/grad.h"

@@ -1,5 +1,5 @@
-// ngram_hash's C functions, and its CPU kernel, which 64-bit division leaves nothing to vectorise
-// in.
+// ngram_hash's C functions, and its CPU kernel. That is scalar, since 64-bit division has no vector
+// instruction.
 #include "ops/engram/hash.h"
 
 #include "api/operator.h"

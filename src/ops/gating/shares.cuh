@@ -110,8 +110,8 @@ struct Table {
   }
 };
 
-// A lane's share of a row of any float type, asked for but not looked at, so that the latencies of
-// the logits and the bias overlap.
+// A lane's share of a row of any float type. The constructor only issues the loads, so that the
+// latencies of the logits and the bias overlap.
 template <int kSlots>
 class Fetched {
  public:

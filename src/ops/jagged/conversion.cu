@@ -1,4 +1,5 @@
-// Conversion on a GPU is a gather of rows, with the fused op in its mover.
+// Conversion between dense and jagged on a GPU is a gather of rows (gpu/gather.cuh), which also
+// applies any fused add or multiply.
 #include "gpu/gather.cuh"
 #include "ops/jagged/conversion.h"
 #include "ops/jagged/search.cuh"

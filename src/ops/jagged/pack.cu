@@ -1,7 +1,8 @@
-// To jagged, where each sequence is one span of bytes on both sides. A warp takes a fixed tile of
-// the output. Each lane works out where one sequence lies in that tile, and each piece then picks
-// its sequence. So all of a tile's loads are in flight at once, however short the sequences are.
-// Where most sequences are empty there are too many to go through, and each piece searches instead.
+// dense_to_jagged, where each sequence is one span of bytes on both sides. A warp takes a fixed
+// tile of the output. Each lane works out where one sequence lies in that tile, and each piece then
+// picks its sequence. So all of a tile's loads are in flight at once, however short the sequences
+// are. Where most sequences are empty there are too many to go through, and each piece searches
+// instead.
 #include "gpu/gather.cuh"
 #include "ops/jagged/conversion.h"
 #include "ops/jagged/search.cuh"

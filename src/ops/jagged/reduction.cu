@@ -1,6 +1,7 @@
-// A thread takes one piece of the columns of a few sums, and its neighbours take the other pieces.
-// Threads share nothing, so no lane idles at any width. A thread asks for a batch of terms before
-// it adds any, and a batch runs on into the next sequences, so short ones keep as much in flight.
+// The sums of reduction.h on a GPU. A thread takes one piece of the columns of a few sums, and its
+// neighbours take the other pieces. Threads share nothing, so no lane idles at any width. A thread
+// loads a batch of terms before it adds any, and a batch runs on into the next sequences, so short
+// ones keep as many loads in flight.
 #include "gpu/tasks.cuh"
 #include "ops/jagged/search.cuh"
 #include "ops/jagged/terms.cuh"
@@ -172,7 +173,7 @@ __global__ SEAMOPS_LAUNCH_BOUNDS(gpu::kTaskThreads, kBlocksOnSm) void first_pass
       return check_indices(pass, warp * gpu::kWarp + gpu::lane(), tasks.checks,
                            tasks.checking_warps * gpu::kWarp, faults);
     }
-    // By fours, since a block lasts as long as its slowest warp.
+    // The two kinds alternate by whole blocks, since a block lasts as long as its slowest warp.
     warp -= tasks.checking_warps;
     const int64_t pairs = lesser(tasks.group_warps, tasks.slot_warps);
     const bool is_paired = warp < 2 * pairs;

@@ -11,7 +11,7 @@ namespace seamops::jagged {
 
 using gpu::Floats;
 
-// An element of 1, 2 or 4 bytes, asked for but not looked at.
+// The bits of an element of 1, 2 or 4 bytes. Converting them later lets the load stay in flight.
 SEAMOPS_DEVICE uint32_t load_bits(char* address, DType dtype) {
   if (dtype == DType::float32) return element_at<uint32_t>(address);
   if (dtype == DType::bfloat16 || dtype == DType::float16) return element_at<uint16_t>(address);

@@ -1,4 +1,5 @@
-// How held.cu deals out its blocks, and the calls for which it has pinned instances.
+// How held.cu deals out its blocks, and the cache formats for which it has a kernel with pinned
+// options (core/pins.h).
 #pragma once
 
 #include <bit>

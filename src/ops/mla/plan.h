@@ -1,5 +1,5 @@
 // A checked call, in the form that kernels want. A Q head and a token's KV are both *rows*: a
-// front, and then a tail of R elements that turn.
+// *front*, and then a *tail* of R elements that *turn*, which is to say that RoPE rotates them.
 #pragma once
 
 #include <cstdint>

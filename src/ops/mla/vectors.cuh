@@ -44,7 +44,7 @@ struct Columns {
   };
 };
 
-// Two halves of gamma or of the table, asked for but not looked at.
+// Two halves of gamma or of the table, whose loads are issued ahead of their use.
 class FetchedVector {
  public:
   FetchedVector() = default;

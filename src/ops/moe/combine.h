@@ -51,8 +51,8 @@ struct CombineBackwardPlan {
   View<2> grad_scores;
 };
 
-// The table turned around: the entries that name each row, in ascending order, which fixes the
-// order of a row's sum. A GPU lists only the rows that several entries share.
+// The table inverted, from rows to entries: the entries that name each row, in ascending order,
+// which fixes the order of a row's sum. A GPU lists only the rows that several entries share.
 struct Inverse {
   // What a GPU's blocks tell each other.
   struct Notes {

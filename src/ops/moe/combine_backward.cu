@@ -1,6 +1,7 @@
-// A crew of lanes takes one entry along its whole row: it reads the token's gradient, which its
-// neighbours share in cache, and the row, for the score's gradient, and writes the row's gradient
-// as if no other entry named that row. other_rows.cu then writes those that several name, or none.
+// The first kernel of combine's backward. A subwarp, here called a *crew*, takes one entry along
+// its whole row. It reads the token's gradient, which its neighbours share in cache, and the row,
+// for the score's gradient. It writes the row's gradient as if no other entry named that row.
+// other_rows.cu then writes the rows that several entries name, or none.
 #include "gpu/fault.cuh"
 #include "gpu/pieces.cuh"
 #include "gpu/tasks.cuh"

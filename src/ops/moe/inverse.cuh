@@ -1,6 +1,8 @@
-// Inverts a table on a GPU. Usually no row is shared, and one kernel's *claims* prove that to the
-// next, so nothing is listed. Claims are checked against the table when they are read, so
-// whatever the workspace held before does no harm, and no launch is spent on clearing it.
+// Inverts combine's table on a GPU, from rows to entries. In the first kernel each entry *claims*
+// its row, by swapping its own number into that row's place in the workspace. Usually no row is
+// shared, and the claims prove that to the second kernel, so nothing is listed. Claims are checked
+// against the table when they are read, so whatever the workspace held before does no harm, and no
+// launch is spent on clearing it.
 #pragma once
 
 #include "core/divisor.h"
@@ -33,14 +35,15 @@ class Inverter {
   // is the likeliest.
   SEAMOPS_DEVICE int64_t a_shared_row() const { return row_shared_by(inverse_.notes->rivals); }
 
-  // The rest is for the second kernel. A yes holds even while claims are still being made; a no
-  // holds once they all are, if no row is shared.
+  // The rest is for the second kernel. This returns whether some entry names the row. True is
+  // reliable even while the first kernel is running. False is reliable only once that has ended,
+  // and only if no row is shared.
   SEAMOPS_DEVICE bool is_named(int64_t row) const {
     const volatile int32_t* const claim = claims() + row;
     return row_of(*claim) == row;
   }
 
-  // Asked while claims are still being made, it only brings the answer into cache.
+  // The result is reliable once the first kernel has ended. An earlier call only warms the cache.
   SEAMOPS_DEVICE bool any_row_is_shared() const {
     const volatile uint64_t* const noted = &inverse_.notes->rivals;
     return row_shared_by(*noted) >= 0;

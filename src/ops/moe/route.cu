@@ -1,7 +1,8 @@
-// Each warp owns a consecutive slice of the choices, and a counter for each expert. It counts its
-// slice; the block turns the counts into each warp's first rank; and the warp goes over its slice
-// again, 32 choices at a time, to place them in order. With many choices, a first kernel gives
-// each block's counts to the others. Only integers are added atomically, so the result is fixed.
+// moe_route on a GPU. Each warp owns a consecutive slice of the choices, and a counter for each
+// expert. It counts its slice; the block turns the counts into each warp's first rank; and the warp
+// goes over its slice again, 32 choices at a time, to place them in order. With many choices, a
+// first kernel gives each block's counts to the others. Only integers are added atomically, so the
+// result is deterministic.
 #include <bit>
 
 #include "gpu/fault.cuh"

@@ -1,6 +1,7 @@
-// A warp takes a span of one token's columns, and the same span of a few rows. Half of its lanes
-// find the token's rows, while the other half find which of those few are padding. The warp reads
-// the span once and writes it to all the token's rows, and sends zeros the same way to the padding.
+// How the dispatch kernels share out their work. A warp takes a span of one token's columns, and
+// the same span of a few output rows. Half of its lanes find the token's rows, while the other half
+// find which of those few are padding. The warp reads the span once and writes it to all the
+// token's rows, and sends zeros the same way to the padding.
 #pragma once
 
 #include "gpu/fault.cuh"
@@ -62,9 +63,9 @@ struct Shares {
   }
 };
 
-// Even spans of at most `most` units of `unit_bytes`, or fewer where that is needed to give every
-// SM some. Tasks that nearly all fit on the card at once are not evened out by later ones, so then
-// none may write much.
+// The length of even spans, in units of `unit_bytes`: at most `most`, or fewer where that is needed
+// to give every SM some. If nearly all the tasks fit on the card at once, no later ones even out
+// the load, so each task's writes are then capped too.
 inline int span_length(const DispatchPlan& plan, int64_t units, int64_t unit_bytes, int64_t least,
                        int64_t most, const runtime::Stream& stream) {
   constexpr int64_t kShortTaskBytes = 48 << 10;

@@ -1,3 +1,5 @@
+// The norms' plans for the row layer (rows/shape.h). A *sandwich* is an add_rms_norm with an
+// x_gamma, which norms x before the sum as well as the sum itself.
 #pragma once
 
 #include "rows/shape.h"
@@ -56,8 +58,8 @@ inline QuantizedRows unquantized(const FlatRows& values) {
   return rows;
 }
 
-// The usual two, with no gate, sandwich or quantisation. Their kernels are short, which
-// counts when they start with cold caches, and need fewer registers.
+// The two plain norms, with no gate, x_gamma or quantisation. Their kernels are short, which counts
+// when they start with cold caches, and need fewer registers.
 
 struct PlainNormPlan : rows::RowPlan {
   static constexpr int kRegisters = 64;

@@ -1,3 +1,4 @@
+// The plans of quantize and dequantize, for the row layer (rows/shape.h).
 #pragma once
 
 #include "rows/shape.h"

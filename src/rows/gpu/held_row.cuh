@@ -1,5 +1,5 @@
-// A row in registers, whose tensors are all of the 16-bit type T. They are held as they are in
-// memory.
+// A row held in registers, for a formula whose tensors all have the 16-bit type T. Values stay
+// packed, as in memory, until the formula uses them. held_threads.cuh says which thread has which.
 #pragma once
 
 #include "gpu/quantize.cuh"
@@ -54,8 +54,8 @@ class HeldRow : public HeldThreads<kSlots, kColumnSums, kFit> {
     };
   }
 
-  // Weights come from the first-level cache, so they are asked for early only where the time of a
-  // single row counts.
+  // Weights mostly hit L1, so they are loaded ahead of their use only for small batches, where the
+  // latency of a single row counts.
   SEAMOPS_DEVICE auto load(const Weights& weights) const {
     const char* const start = weights.data + group_ * weights.stride[0];
     const bool is_early = kIsSmall && weights && weights.dtype != DType::float32;
@@ -192,7 +192,7 @@ class HeldRow : public HeldThreads<kSlots, kColumnSums, kFit> {
     return share;
   }
 
-  // It also asks for the same columns of a row whose turn comes later.
+  // It also prefetches into L2 the same columns of a row that a later block will take.
   SEAMOPS_DEVICE Share load_share(const FlatRows& tensor, const char* start, int pitch) const {
     const Share share = load_slots<T>(static_cast<bool>(tensor), start, pitch);
     if (kSlots > 1 && tensor && row_ >= layout_.rows_ahead) {
@@ -213,9 +213,9 @@ class HeldRow : public HeldThreads<kSlots, kColumnSums, kFit> {
     return offset;
   }
 
-  // A worker that sums columns has too few neighbours to hide its loads' latency. So it takes this
-  // row from one of two stages, and has the next copied to the other. No thread reads another's
-  // part.
+  // A kernel that sums columns has too few warps on an SM to hide its loads' latency. So it
+  // double-buffers in shared memory: it reads this row from one stage while the next is copied to
+  // the other. No thread reads another's part.
   SEAMOPS_DEVICE Share load_staged(const FlatRows& tensor) {
     char* const own = gpu::shared_memory() + loads_++ * kSlots * kStagePitch;
     const auto is_given = static_cast<bool>(tensor);
@@ -239,8 +239,9 @@ class HeldRow : public HeldThreads<kSlots, kColumnSums, kFit> {
     return [share](At) { return gpu::unpack(share); };
   }
 
-  // The kParts slots from `first` on. Each is a block with its neighbours in a few lanes, and each
-  // of those lanes works out one of the scales. Or else the whole row is one block.
+  // Quantises the kParts slots from `first` on. In each slot a few neighbouring lanes hold one
+  // block, and each of those lanes works out the scale of one slot. Or else the whole row is one
+  // block.
   template <int kParts>
   SEAMOPS_DEVICE void quantize(const QuantizedRows& result, gpu::BlockOptions options, int first,
                                const gpu::Floats<kParts * kVector>& values) {

@@ -1,8 +1,9 @@
-// The threads of a row that is held in registers. Each has kSlots vectors of every tensor that the
-// formula loads. A subwarp's vectors are consecutive, and in each *slot* so are its lanes'.
+// How a row that is held in registers is spread over threads. Each thread has kSlots *slots*, each
+// with one vector of every tensor that the formula loads. A subwarp covers consecutive columns, and
+// within a slot neighbouring lanes have neighbouring vectors.
 //
 // A formula sees all of a thread's slots as one Vector. So it takes each of its branches once, with
-// straight code between them, and the thread has only one place.
+// straight code between them, and its `at` carries no position.
 #pragma once
 
 #include "rows/gpu/slots.cuh"
@@ -16,7 +17,7 @@ enum class Fit : uint8_t {
   exact,  // a block has one row at a time, which fills all its slots and is not skipped
 };
 
-// All of a Row but its loads and stores.
+// The Row of formula.h, without the loads and stores, which HeldRow and MixedRow add.
 template <int kSlots, int kColumnSums, Fit kFit>
 class HeldThreads : public RowThreads {
  public:
@@ -102,7 +103,7 @@ class HeldThreads : public RowThreads {
   }
 
  protected:
-  SEAMOPS_DEVICE bool is_first_turn() const { return row_ == worker_; }  // unless it scans
+  SEAMOPS_DEVICE bool is_first_turn() const { return row_ == worker_; }  // not valid with a Scan
   SEAMOPS_DEVICE int width() const { return static_cast<int>(shape_.width); }
   SEAMOPS_DEVICE bool is_own(int slot) const {
     return kFit == Fit::exact || slot * step_ < columns_left_;

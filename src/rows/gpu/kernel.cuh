@@ -1,4 +1,6 @@
-// Runs a formula on a GPU: picks the kernel, and with it how a row is kept.
+// Runs a formula on a GPU, with the first kernel that takes the call: one with pinned options
+// (usual.cuh), one that holds the row in registers (held_row.cuh, then mixed_row.cuh), or one that
+// reads it again for each pass (streamed_row.cuh).
 #pragma once
 
 #include "rows/gpu/column_sums.h"

@@ -22,7 +22,8 @@ class MixedRow : public HeldThreads<kMixedSlots, kColumnSums, Fit::any> {
 
   SEAMOPS_DEVICE auto load(const FlatRows& tensor) const {
     const Share share = fetch(tensor.start_of(row_), tensor.dtype);
-    // A worker that sums columns has too few neighbours to hide its loads' latency.
+    // A kernel that sums columns has too few warps on an SM to hide its loads' latency, so it
+    // prefetches its next row.
     const uint32_t next = row_ + static_cast<uint32_t>(layout_.workers);
     if (kColumnSums > 0 && tensor && next < static_cast<uint32_t>(shape_.rows)) {
       const auto stride = static_cast<int>(tensor.element_stride());

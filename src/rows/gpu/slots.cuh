@@ -1,4 +1,5 @@
-// Working on several vectors in each lane at once.
+// Access to a thread's slots, which are its vectors of a row (held_threads.cuh), and reductions of
+// all of them at once.
 #pragma once
 
 #include "rows/gpu/threads.cuh"

@@ -1,5 +1,5 @@
 // A row of any width, dtypes and strides. Nothing is held: each pass of the formula reads the row
-// again, from the caches. Sums have the order that HeldRow gives them.
+// again, from the caches. Sums have the order that HeldThreads gives them.
 #pragma once
 
 #include "gpu/quantize.cuh"
@@ -105,7 +105,7 @@ class StreamedRow : public RowThreads {
 
   SEAMOPS_DEVICE auto load(const FlatRows& tensor) const {
     const View<1> row = readable(tensor[row_]);
-    // The passes wait for one vector at a time, so the rest had better be on their way.
+    // A pass waits for one vector at a time, so the whole row is prefetched into L2 first.
     for_each([&](Place at) {
       if (row && at.count > 0) gpu::prefetch_to_l2(row.at(at.column));
     });

@@ -11,11 +11,11 @@ namespace seamops::rows {
 
 using gpu::kWarp;
 
-// Shared memory starts with two turns of a reduction's partial results.
+// Shared memory starts with two buffers for a reduction's partial results, which are used in turn.
 inline constexpr int kMostPartials = 2 * kWarp;
 inline constexpr int kPartialsBytes = 2 * kMostPartials * sizeof(uint64_t);
 
-// A *task* is a worker's span.
+// How a call is spread over the grid. A *task* is one span of one worker's rows (workers.cuh).
 struct Layout {
   int lane_bits = 0;        // of a subwarp
   int block_lane_bits = 0;  // of the lanes that share a scale
@@ -24,7 +24,7 @@ struct Layout {
   int task_bits = 0;  // a thread's index, shifted by this, is its task among the block's
   int tasks_per_block = 1;
   bool is_staged = false;  // whether a worker's next row is copied to shared memory during this one
-  uint32_t rows_ahead = UINT32_MAX;  // a row asks for the one whose turn is so much later
+  uint32_t rows_ahead = UINT32_MAX;  // the prefetch distance; by default there is no prefetch
   int64_t span_width = 0;
   WideDivisor spans;    // of a row
   int64_t workers = 0;  // each takes one row, or a part of a group's rows
@@ -55,7 +55,7 @@ struct Layout {
       span_width = round_up(span_of(lane_bits), shape.block);
       spans = WideDivisor(ceil_div(shape.width, span_width));
     }
-    // A scan has one more group, for the rows that are skipped.
+    // Where workers search for their rows (Scan, in workers.cuh), skipped rows are one more group.
     workers = shape.parts == 0 ? shape.rows : shape.summing_workers() + (scans ? shape.parts : 0);
 
     const int64_t tasks = workers * spans.value();
@@ -114,7 +114,7 @@ SEAMOPS_DEVICE Value reduce_in_subwarp(Value value, int bits, Combine combine) {
   return value;
 }
 
-// What both ways of keeping a row have in common.
+// What held and streamed rows have in common.
 class RowThreads {
  protected:
   SEAMOPS_DEVICE RowThreads(const RowShape& shape, const Layout& layout)

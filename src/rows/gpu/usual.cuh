@@ -1,6 +1,7 @@
-// Kernels for the usual calls: 16-bit tensors with one axis of rows, and a result that is plain, in
-// e4m3 with fp32 scales, or in NVFP4 or MXFP4. core/pins.h says why a small batch wants one. A
-// large batch does where instructions and not memory set its time, and gets one only in bf16.
+// Kernels with their options pinned (core/pins.h), for the usual calls: 16-bit tensors with one
+// axis of rows, and a result that is plain, in e4m3 with fp32 scales, or in NVFP4 or MXFP4. The
+// kernel for small batches takes bf16 and fp16, and has no fp4. The one for large batches takes
+// only bf16, and exists only where instructions and not memory set the time.
 //
 // A plan that wants them has a member `describe(Usual& usual)`, which calls
 //

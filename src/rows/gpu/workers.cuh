@@ -1,4 +1,5 @@
-// Gives each worker its rows, and runs the formula on them.
+// Gives each worker its rows, and runs the formula on them. A *worker* takes one row or, where
+// columns are summed, several rows of one group (shape.h).
 #pragma once
 
 #include <optional>
@@ -18,8 +19,8 @@ SEAMOPS_DEVICE void start_indexed_row(Row& row, const RowShape& shape, int64_t n
   row.move_to(number, shape.group_for(index));
 }
 
-// Finds a worker's rows where an index gives their groups: those of its group among every
-// `parts`-th. The worker has a whole warp, which looks at 32 rows at a time.
+// Finds a worker's rows where an index tensor gives the groups: it looks at every `parts`-th row,
+// and keeps those of its own group. The worker has a whole warp, which looks at 32 rows at a time.
 class Scan {
  public:
   SEAMOPS_DEVICE Scan(const RowShape& shape, int64_t worker) {
@@ -69,7 +70,8 @@ SEAMOPS_DEVICE void run_worker(const Plan& plan, const Layout& layout, const Fau
     row.start_column_sums();
     const bool scans = Plan::kReadsGroups && shape.has_group_bound;
     Scan scan(shape, row.worker());
-    // Otherwise a worker takes every `workers`-th row, and all take as many turns, for reductions.
+    // Without a scan, a worker takes every `workers`-th row. Workers that may share a warp all take
+    // the same number of turns, since every lane must reach each reduction.
 #pragma unroll 1
     for (int64_t done = 0; scans || done < shape.rows; done += layout.workers) {
       const int64_t own = row.worker() < layout.workers ? done + row.worker() : shape.rows;
