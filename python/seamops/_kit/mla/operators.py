@@ -8,7 +8,7 @@ from torch import Tensor
 
 from seamops import MlaCache
 from seamops._kit import formats, stores
-from seamops._kit.attention.operators import fill_indices
+from seamops._kit.attention.inputs import fill_indices
 from seamops._kit.batches import by_rows, take, take_rows
 from seamops._kit.cases.case import output, tensor
 from seamops._kit.cases.draw import Draw
