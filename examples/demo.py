@@ -81,7 +81,7 @@ def generate(model: Any, prompt: Tensor, count: int, compiled: bool) -> tuple[li
 
 
 def in_turns(models: dict[str, Any], number: int) -> list[tuple[str, Any]]:
-    """Each goes first in every other round, so that the order favours neither."""
+    """The models in the order for this round, which alternates so that it favours neither."""
     return list(models.items())[:: 1 if number % 2 else -1]
 
 

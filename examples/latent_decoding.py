@@ -1,4 +1,4 @@
-"""Decodes a small model with latent attention (MLA) from a paged cache, in bf16 and in 656 bytes.
+"""Decodes a small model with latent attention (MLA) from a paged cache, in bf16 and in fp8.
 
 seamops fills the cache, and attention runs on the latents themselves, as in serving engines. Each
 step's logits are compared with those of plain, unpaged attention over expanded keys and values.
@@ -101,7 +101,11 @@ class Engine:
         return rows[self.page_table].flatten(1, 2).float()
 
     def _attend(self, q: Tensor) -> Tensor:
-        """The keys' projection moves onto Q, and the values' onto the result."""
+        """Attends to the latents themselves.
+
+        K's up-projection is applied to Q instead, and V's to the result, so no cached token is
+        expanded.
+        """
         model, rows = self.model, self._rows()
         absorbed = torch.einsum("rhw,hlw->rhl", q[..., :WIDTH], model.to_k)
         q = torch.cat((absorbed, q[..., WIDTH:]), dim=2)

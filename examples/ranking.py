@@ -31,7 +31,7 @@ class Batch(NamedTuple):
 
 
 class Ranker(nn.Module):
-    """Nothing is padded."""
+    """Scores one candidate for each user. Histories stay jagged, and nothing is padded."""
 
     def __init__(self, device: torch.device, group: Any) -> None:
         super().__init__()

@@ -118,7 +118,11 @@ def qkv_norm_rope_cache(
 def _q_shape(
     qkv: Tensor, packed: bool, k_to: Tensor | None, v_to: Tensor | None, kv_dtype: Any
 ) -> tuple[int, ...]:
-    """Where the arguments do not fit together this is any shape: the library will say why."""
+    """The shape of Q's output, given the tensors that K and V are written to.
+
+    If the arguments do not fit together, any shape will do, since the library then refuses the call
+    and says why.
+    """
     shape = qkv.shape
     if not packed:
         return shape or (0,)
@@ -139,7 +143,7 @@ def _q_shape(
 
 
 def _per_place(cache: Tensor | None, kv_dtype: Any) -> int:
-    """How many of a head's elements each of the cache's holds."""
+    """How many of a head's values one element of the cache holds: two in fp4, and otherwise one."""
     dtype = None if cache is None else cache.dtype
     return 2 if dtype is _FP4 or (kv_dtype is _FP4 and dtype is torch.uint8) else 1
 

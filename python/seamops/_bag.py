@@ -46,7 +46,7 @@ class Bags(NamedTuple):
     weights: Tensor | None
 
     def gradient_of_sums(self, grad: Tensor) -> Tensor:
-        """From that of the result. A mean is a sum over a count."""
+        """The gradient of each bag's sum, given the result's. A mean is that sum over a count."""
         if self.mode == "sum":
             return grad.contiguous()
         before = lengths_to_offsets((self.ids >= 0).long())
@@ -67,7 +67,11 @@ def sequence_of_rows(offsets: Tensor, rows: int) -> Tensor:
 
 
 def divided(values: Tensor, counts: Tensor) -> Tensor:
-    """In fp32. Compiled GPU code divides exactly only in float64, and must give the same bits."""
+    """`values / counts` in fp32, where a count of 0 is taken as 1.
+
+    Compiled GPU code divides exactly only in float64, so the reciprocal is taken there. Eager and
+    compiled calls then give the same bits.
+    """
     return values.float() * counts.clamp(min=1).double().reciprocal().float()
 
 

@@ -53,7 +53,7 @@ def causal_conv(
 
 
 def refuse_recomputing(name: str) -> None:
-    """For a call with a state, which has moved on by the time a backward pass repeats the call."""
+    """Raises inside a backward pass, where a repeated call would find its state already updated."""
     if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
         raise RuntimeError(
             f"{name}: a call with a state cannot be recomputed by activation checkpointing, since "
@@ -69,7 +69,10 @@ def move_state(
 
 
 def _is_saved(state: Tensor, *inputs: Tensor | None) -> bool:
-    """A state that requires a gradient is left to be refused."""
+    """Whether a backward pass will need the state as it is before this call.
+
+    It is False for a state that requires a gradient, so that the call sees that and refuses it.
+    """
     trains = any(each is not None and each.requires_grad for each in inputs)
     return torch.is_grad_enabled() and trains and not state.requires_grad
 

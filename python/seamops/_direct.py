@@ -1,4 +1,8 @@
-"""A way to the library that passes PyTorch's dispatcher by, for plain tensors."""
+"""Calls the library without PyTorch's dispatcher, which takes longer than a small kernel does.
+
+The call is made by bindings/torch/python/direct_call.cpp. It declines anything unusual, such as a
+tensor subclass or a dispatch mode, and the caller then goes through `torch.ops`.
+"""
 
 import ctypes
 import sys
@@ -16,7 +20,7 @@ from seamops._library import BINDING
 DirectCall = Callable[[tuple[Any, ...]], bool]
 
 _LIBRARY = BINDING.with_name("libseamops_python.so")
-# Each one's seamops_dtype.
+# The value of each dtype in the C enum `seamops_dtype`.
 _DTYPE_CODES = {
     torch.float32: 1,
     torch.float16: 2,
@@ -45,7 +49,10 @@ _HELPERS = (
 
 
 def direct_call(name: str, *, bump_versions: bool = True) -> DirectCall:
-    """Outputs that were just made need no new version."""
+    """The direct call of an operator, or one that always declines if this Python cannot have it.
+
+    `bump_versions` increments the outputs' version counters, which new outputs do not need.
+    """
     has_stable_abi = sys.implementation.name == "cpython" and not sysconfig.get_config_var(
         "Py_GIL_DISABLED"
     )

@@ -22,12 +22,12 @@ def _take(values: Tensor, places: Tensor) -> Tensor:
 
 
 def _rising(offsets: Tensor) -> Tensor:
-    """The same offsets, after a fault if one is negative or decreases."""
+    """Returns the same offsets, and reports a fault if one is negative or decreases."""
     return lengths_to_offsets(torch.nn.functional.pad(offsets, (1, 0)).diff())[1:]
 
 
 def _at_most(offsets: Tensor, rows: int) -> Tensor:
-    """The same offsets in int64, after a fault if one is past `rows`."""
+    """Returns the same offsets in int64, and reports a fault if one is past `rows`."""
     return _take(torch.arange(rows + 1, device=offsets.device), offsets)
 
 

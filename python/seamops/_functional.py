@@ -125,7 +125,7 @@ class Functional:
         return self._run(args)
 
     def refuse_other_gradients(self, args: tuple[Any, ...]) -> None:
-        """Of arguments that `register_gradient` did not name."""
+        """Raises if an argument that `register_gradient` did not name requires a gradient."""
         if any_requires_grad(*self._constants_of(args)):
             culprit = next(i for i in self._constants if any_requires_grad(args[i]))
             refuse_gradient(self.into.name, self._names[culprit])
@@ -175,7 +175,10 @@ class Backward(Functional):
 
 
 def known(condition: Any) -> bool:
-    """False for a condition on a traced size, which is left for the call itself to check."""
+    """Whether a condition is true without guarding on a traced size.
+
+    A symbolic condition gives False, and is left for the real call to check.
+    """
     return isinstance(condition, bool) and condition
 
 
@@ -187,5 +190,8 @@ def new_like(tensor: Any, wanted: bool = True, dtype: torch.dtype | None = None)
 
 
 def contiguous_rows(grad: Tensor | None) -> Tensor | None:
-    """The gradient of a sum has strides of 0, and a copy soon pays for the faster kernel."""
+    """Copies a gradient whose last axis is strided, as that of a `sum()` is, with strides of 0.
+
+    Contiguous rows take a faster kernel, which soon pays for the copy.
+    """
     return grad if grad is None or grad.stride(-1) == 1 else grad.contiguous()

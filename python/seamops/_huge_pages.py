@@ -14,7 +14,10 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def advised(fresh: Tensor) -> Tensor:
-    """Returns `fresh`, which was just allocated. A system that refuses the advice loses nothing."""
+    """Asks Linux to back a large, newly allocated CPU tensor with huge pages, and returns it.
+
+    Nothing is lost if the system refuses.
+    """
     if (
         fresh.is_cpu
         and not torch.compiler.is_compiling()

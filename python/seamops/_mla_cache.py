@@ -53,7 +53,11 @@ MlaCache.__module__ = "seamops"
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _BufferView(MlaCache):
-    """Neither a compiler nor `torch.save` takes views of one buffer in several dtypes."""
+    """What `MlaCache.view` returns. It keeps that call's arguments, to make its views again.
+
+    Neither a compiler nor `torch.save` takes views of one buffer in several dtypes, so both are
+    given the buffer itself.
+    """
 
     # The arguments of `view`. It is empty after `dataclasses.replace`, which may change any member.
     source: list[Any] = field(default_factory=list, init=False, repr=False)
@@ -119,7 +123,7 @@ def _fp4_288(tokens: Tensor, scale: Tensor | None) -> Views:
     return tokens[..., :256].view(_FP4), None, tokens[..., 256:].view(_E4M3), rule
 
 
-# With a token's bytes.
+# For each layout: a token's size in bytes, and the function that cuts a buffer into views.
 _PACKED: dict[str, tuple[int, Callable[[Tensor, Tensor | None], Views]]] = {
     "fp8-656": (656, _fp8_656),
     "fp8-584": (584, _fp8_584),

@@ -58,7 +58,7 @@ class Operator:
             self._run(args)
 
     def dispatch(self, args: Sequence[Any]) -> None:
-        """The way for whatever the direct call declines."""
+        """Calls through PyTorch's dispatcher, for whatever the direct call declines."""
         self._view_writer.prepare()
         # PyTorch resolves these lazy views only for ops that return their outputs.
         for i in self.outputs:
@@ -91,7 +91,10 @@ class Operator:
                 )
 
     def expect_constant_numbers(self, args: Sequence[Any]) -> None:
-        """The dispatcher turns a tensor into a number before any kernel of ours could object."""
+        """Raises if a float argument is a tensor that requires a gradient.
+
+        The dispatcher would turn it into a number, and drop the gradient, before a kernel saw it.
+        """
         for i in self._numbers:
             if isinstance(args[i], Tensor) and args[i].requires_grad and torch.is_grad_enabled():
                 refuse_gradient(self.name, self.field_names[i])

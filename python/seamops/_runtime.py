@@ -57,7 +57,10 @@ def synchronize(device: Device = None) -> None:
 
 @contextlib.contextmanager
 def deferred_faults() -> Iterator[None]:
-    """Calls leave an earlier one's fault for later, so that a rank never quits an exchange."""
+    """Inside it, a call does not raise an earlier call's fault, which stays recorded for later.
+
+    It is for steps that must not stop halfway, such as collectives that other ranks wait in.
+    """
     previous = ops._defer_faults(True)
     try:
         yield

@@ -1,7 +1,8 @@
 """The backward operators in plain PyTorch, for `create_graph=True` and `is_grads_batched=True`.
 
-A kernel's result has no gradient of its own. These differentiate the kit's references in fp32, so
-theirs has. Each takes the arguments of the functional op that it is named after.
+A kernel's result cannot be differentiated again. These functions run autograd on the kit's
+references in fp32, so their results can. Each takes the arguments of the functional op that it is
+named after, and `_functional.Backward` finds it by that name.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +22,10 @@ from seamops._operator import refuse_gradient
 
 
 def _gradients(formula: Callable[..., Tensor], grad: Tensor, *inputs: Any) -> tuple[Any, ...]:
-    """Of the formula alone: not through whatever makes one of its inputs from another."""
+    """The formula's gradient for each input, even where one input was computed from another.
+
+    Each input is given as a view of its own, so autograd follows no path outside the formula.
+    """
     with torch.enable_grad():
         own = [None if x is None else x.view_as(x).requires_grad_() for x in inputs]
         result = formula(*(None if x is None else x.float() for x in own))

@@ -83,7 +83,10 @@ def _number(length: Any) -> Any:
 
 
 def _selected_rows(offsets: Tensor, indices: Tensor, rows: int) -> int:
-    """Any count will do for what the library will refuse, or report as a fault."""
+    """The total length of the selected sequences, which takes a host sync.
+
+    Bad arguments may give any count, since the library will refuse them or report a fault.
+    """
     if (
         offsets.device != indices.device
         or known(offsets.numel() == 0)

@@ -54,7 +54,7 @@ def _register() -> torch.library.Library:
 
 
 def _import_fbgemm() -> None:
-    """Loaded later, it would define the same schemas, which aborts the process."""
+    """Imports FBGEMM if it is installed. A later import would redefine our schemas, and abort."""
     if importlib.util.find_spec("fbgemm_gpu") is None:
         return
     try:

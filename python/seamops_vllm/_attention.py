@@ -1,4 +1,4 @@
-"""Decides whether a model's prologues can be fused, and opens them to the pass."""
+"""Checks that a model's prologues can be fused, and lets the compiler's pass fuse them."""
 
 from typing import Any
 
@@ -56,7 +56,10 @@ def _check(layer: Any) -> None:
 
 @torch.no_grad()
 def _trial(layer: Any, config: Any) -> list[Tensor]:
-    """A small cache as the prologue writes it, with no turn, and as the back end does."""
+    """Two small caches of the same tokens: one written by the prologue, and one by vLLM.
+
+    The prologue's RoPE is given angles of 0, so that the two should agree.
+    """
     device, heads, width = layer._k_scale.device, layer.num_kv_heads, layer.head_size
     k, v = draw((2, 3, heads, width), layer.dtype, device)
     slots = torch.tensor([17, -1, 2], device=device)

@@ -17,7 +17,10 @@ _UNSORTED_EXPERTS_PER_CHOICE = 4
 
 
 class Constants(torch.nn.Module):
-    """What would otherwise take a kernel at each call. vLLM's sleep mode keeps only buffers."""
+    """Index tensors that each call would otherwise launch a kernel to make.
+
+    They are buffers, since vLLM's sleep mode would not keep plain tensors.
+    """
 
     table: Tensor
     all_rows: Tensor

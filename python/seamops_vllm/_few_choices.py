@@ -1,7 +1,7 @@
-"""The route of a decode step, written in one launch in the form that vLLM's matmul takes.
+"""Sorts a decode step's choices by expert in one launch, as vLLM's matmul takes them.
 
-`moe_route` would need two more around it, for padding tokens and for each block's expert, and at
-this size a launch costs more than the work does.
+`moe_route` would need two more launches around it, for padding tokens and for each block's expert,
+and at this size a launch costs more than the work does.
 """
 
 import torch

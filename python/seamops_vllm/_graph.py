@@ -77,7 +77,7 @@ def items(node: fx.Node, index: int) -> list[fx.Node]:
 
 
 def call(graph: fx.Graph, target: Any, *args: Any) -> fx.Node:
-    """Adds a call, and traces it. Nothing reads it yet, so a failure leaves the graph's meaning."""
+    """Adds a call, and traces it. Nothing reads it yet, so a failure changes no result."""
     values: Any = fx.map_arg(args, value)
     with detect_fake_mode(values):  # type: ignore[union-attr]
         result = target(*values)

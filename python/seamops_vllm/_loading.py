@@ -50,7 +50,7 @@ def _with_seamops(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _owning_up(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """For a loader that may build its model without the hooked method."""
+    """Wraps a loader that may never call the hooked method, to log that nothing was fused."""
 
     @functools.wraps(stock)
     def load_model(loader: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Decides which MoE layers seamops takes. To the compiler each is one op, closed to any pass."""
+"""Decides which MoE layers seamops takes, and replaces their gate and their experts' forward.
+
+To the compiler a whole MoE layer is one op, so no pass over the graph could do this.
+"""
 
 import functools
 from typing import Any

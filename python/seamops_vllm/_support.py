@@ -11,7 +11,8 @@ from vllm.platforms import current_platform
 from seamops_vllm._report import require
 
 _OLDEST_VLLM = (0, 36)
-# In these, only attention reads the turned K. A piece of a split graph cannot show that.
+# In these models only attention reads K after RoPE, so the prologue need not write it out. They are
+# listed by name, since the pass sees the graph in pieces and cannot tell.
 _ARCHITECTURES = ("Qwen3ForCausalLM", "Qwen3MoeForCausalLM", "LlamaForCausalLM", "Qwen2ForCausalLM")
 # Only their attention's prologue is taken.
 _LATENT_ARCHITECTURES = ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM")

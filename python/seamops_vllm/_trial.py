@@ -1,6 +1,7 @@
-"""What the plugin takes of vLLM's private code is first run beside that code, on a few tokens.
+"""Compares a replacement with the vLLM code that it replaces, on a few tokens, before use.
 
-So a release that has changed its meaning gives neither wrong results nor an engine that stops.
+That code is private. If a release changes its meaning, the part is left to vLLM, and the engine
+neither stops nor gives wrong results.
 """
 
 import torch

@@ -25,9 +25,9 @@ class Expected:
 
     exact: Tensor  # in float64
     slack: Tensor  # how far fp32 arithmetic can take one element from `exact`
-    terms: Tensor  # the size of what was added up
+    terms: Tensor  # the magnitude of the terms behind an element, which its error scales with
     plain: list[Tensor]  # from fp32 PyTorch code, in each way that the contract allows
-    is_copy: bool = False  # of `plain[0]`, bit for bit
+    is_copy: bool = False  # whether the result must equal `plain[0]` bit for bit
 
     @staticmethod
     def unchanged(values: Tensor) -> "Expected":
@@ -68,7 +68,7 @@ def measured() -> Iterator[list[float]]:
 
 
 def bits(tensor: Tensor) -> Tensor:
-    """A complex128 gains a last axis."""
+    """A view as integers of the same size. A complex128 gains a last axis, of two int64."""
     if tensor.element_size() == 16:
         tensor = torch.view_as_real(tensor)
     integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -81,7 +81,7 @@ def is_real(tensor: Tensor) -> bool:
 
 
 def with_one_nan(tensor: Tensor) -> Tensor:
-    """Which NaN arithmetic gives is up to the processor."""
+    """Gives every NaN the same bits, since processors differ in which NaN they produce."""
     return torch.where(tensor.isnan(), torch.nan, tensor)
 
 

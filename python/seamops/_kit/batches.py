@@ -1,4 +1,7 @@
-"""Makes another batch out of a call's tokens, which by rule 9 must keep their bits."""
+"""Makes another batch out of a call's tokens, to check that their results keep their bits.
+
+That is rule 9 of docs/rules.md.
+"""
 
 from torch import Tensor
 

@@ -91,8 +91,8 @@ class Operator:
     # What the gradients may be, given the arguments after the call and the outputs' gradients.
     # It is for terms that cancel in ways which the reference's autograd does not show.
     gradients: Callable[[Arguments, dict[str, Tensor]], dict[str, Expected]] | None = None
-    # For rule 9: each tensor that has a part for every token, with the parts of the picked tokens
-    # alone. None is for an operator whose results depend on the whole batch.
+    # Cuts every per-token tensor down to the picked tokens, to test that a token has the same bits
+    # in any batch (rule 9 of docs/rules.md). None is for results that depend on the whole batch.
     batch: Batch | None
 
     # Speed.

@@ -62,7 +62,7 @@ def expect(operator: "Operator", args: Arguments) -> dict[str, Expected]:
 
 
 def judge(operator: "Operator", before: Arguments, after: Arguments) -> None:
-    """Floats are held to rule 2, and integers are exact."""
+    """Floats may be rounded once, as rule 2 of docs/rules.md says. Integers must be exact."""
     for name, expected in expect(operator, before).items():
         if expected.is_copy:
             accuracy.check_same_bits(name, after[name], expected.plain[0].to(after[name].dtype))
@@ -108,7 +108,11 @@ def expect_each(function: Callable[..., Tensor], args: Arguments, terms: Tensor)
 def expect_each_gradient(
     function: Callable[..., Any], args: Arguments, grads: Sequence[Tensor], terms: dict[str, Tensor]
 ) -> dict[str, Expected]:
-    """The same by autograd, for the arguments in `terms`. A small one's is a sum over rows."""
+    """As `expect_each`, for the gradients by autograd of the arguments that `terms` names.
+
+    An argument with fewer elements than the largest is taken for a weight. Its gradient is a sum
+    over the rows, and is allowed more roundings.
+    """
 
     @torch.enable_grad()
     def gradients(convert: Convert) -> tuple[Tensor, ...]:
@@ -169,7 +173,10 @@ def _sizes(values: Tensor) -> Tensor:
 
 
 def _beside(exact: Tensor, plain: Tensor, terms: Tensor) -> Expected:
-    """With no count of roundings, an element may be a few times as far out as PyTorch's worst."""
+    """For a formula whose roundings are not counted.
+
+    Any element may then be a few times as far from `exact` as fp32 PyTorch's worst one is.
+    """
     apart = _sizes(plain - exact) + accuracy.FP32_ULP * terms
     slack = 8 * apart.max() if apart.numel() else apart
     return Expected(exact, slack.expand_as(exact), terms, [plain])

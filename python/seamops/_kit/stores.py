@@ -1,4 +1,4 @@
-"""What the descriptions of all operators with a `quantization` share.
+"""The options, values and checks of a result that may be quantised, which operators share.
 
 Such an operator has the fields `quantization_<member>`, and its result is `out` and `out_scales`.
 """
@@ -73,7 +73,7 @@ class Store:
 
 PLAIN, FP8 = Store(), Store("float8_e4m3fn")
 
-# As options.
+# Common formats, as the options of a case.
 FP8_ROWS = {"code_dtype": "float8_e4m3fn"}
 FP8_BLOCKS = FP8_ROWS | {"block": 128}
 MXFP4 = {"code_dtype": _FP4, "block": 32, "scale_rule": "e8m0", "scale_layout": "swizzled"}

@@ -1,4 +1,9 @@
-"""The collective transport. The kernels do the work; this orders them and calls the collectives."""
+"""Fetches rows of a sharded table by all-to-all collectives, and sends their gradients back.
+
+Each rank sends its distinct ids to the ranks that own them, and gets their rows in return. A slot
+here is a place in the list of ids that one rank sends. With `max_ids_per_rank` that list has a
+fixed size, and its unused slots are padding.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +21,8 @@ from seamops.engram._shard import Sharding
 
 @dataclass
 class Exchange:
+    """Who asked whom for which rows in one fetch. It is the `Route` of that fetch's gradient."""
+
     group: Any
     number: int  # among the group's fetches
     own_rows: int

@@ -12,7 +12,7 @@ from seamops._runtime import deferred_faults
 
 Indices = Tensor | Sequence[int]
 
-# Stands where taking tokens back would need older ones than were kept.
+# `take_back` shifts the kept tokens, and puts this where the older ones are no longer known.
 _FORGOTTEN = -(2**62)
 
 
@@ -77,12 +77,12 @@ class DecodeState:
         return indices
 
     def _conv_rows(self) -> Tensor:
-        """A view, or an error: a copy would not move the state on."""
+        """`conv` with its branches flattened. It must be a view, since it is written in place."""
         slots, length, branches, width = self.conv.shape
         return self.conv.view(slots, length, branches * width)
 
     def _tokens_of(self, slots: Tensor | None) -> Tensor:
-        """A slot past the state is left for the move of the state to report."""
+        """These slots' last tokens. A slot past the end is left for `move_state` to report."""
         if slots is None:
             return self.tokens
         held = self.tokens.index_select(0, slots.clamp(0, len(self.tokens) - 1))
@@ -92,7 +92,7 @@ class DecodeState:
         move_state(self.tokens.unsqueeze(-1), tokens.unsqueeze(-1), offsets, slots, None)
 
     def _replace(self, tokens: Tensor, rows: Tensor, slots: Tensor) -> None:
-        """A sequence as long as the state leaves nothing of the old one."""
+        """Overwrites these slots, by appending sequences that are as long as the state."""
         self._push_tokens(tokens, None, slots)
         with deferred_faults():  # so that both parts move, or neither
             move_state(self._conv_rows(), rows, None, slots, None)

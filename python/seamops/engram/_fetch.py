@@ -16,7 +16,7 @@ LEAST_IDS_TO_SORT = 2**14
 
 
 class Route(Protocol):
-    """The way that a fetch's rows came, for its gradient to go back."""
+    """Where a fetch's rows came from, so that their gradient can be sent to the owning ranks."""
 
     def tensors(self) -> tuple[Tensor, ...]: ...
 

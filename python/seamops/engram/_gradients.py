@@ -1,4 +1,4 @@
-"""What stands for a table's `.grad`."""
+"""A table's sparse gradient, which it keeps in place of a parameter's `.grad`."""
 
 import functools
 import warnings
@@ -86,7 +86,11 @@ class Gradients:
             self.captured.clear()
 
     def clear_for_parent(self, set_to_none: bool) -> None:
-        """Spares what an optimiser has yet to use, since a loop may step its tables last."""
+        """For a parent module's `zero_grad`.
+
+        It keeps, or "spares", a gradient that the table's optimiser has yet to use, since a
+        training loop may step its tables after that call.
+        """
         if not self.has_optimizer:
             had_gradient = bool(self._parts)
             self.clear(set_to_none)

@@ -279,7 +279,10 @@ class EngramLayer(Reachable):
         state: DecodeState | None,
         sequences: Sequences,
     ) -> Tensor:
-        """Its last step moves the state on, so that a call that raises leaves that as it was."""
+        """The gate, the norm and the convolution.
+
+        The state is updated last, so that a call that raises leaves it as it was.
+        """
         gated = _mixing.gate(
             query,
             key,

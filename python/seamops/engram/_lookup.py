@@ -1,4 +1,8 @@
-"""Puts fetched rows under autograd."""
+"""Puts fetched rows under autograd, with a backward that adds to the table's sparse gradient.
+
+A table has no parameter. Its anchor, an empty tensor that requires a gradient, takes that place in
+the autograd graph and in an optimiser's groups.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""What the optimisers of `seamops.optim` share."""
+"""What the optimisers of `seamops.optim` share.
+
+`torch.optim.Optimizer` takes only tensors, so a table is represented in `param_groups` and `state`
+by its anchor: an empty tensor that the table owns.
+"""
 
 import contextlib
 import copy
@@ -163,7 +167,11 @@ class TableOptimizer(torch.optim.Optimizer):
             self.state[anchor]["step"] = counter.read(self.state[anchor]["step"])
 
     def _all_or_none(self) -> contextlib.AbstractContextManager[None]:
-        """Raises an earlier call's fault now, and leaves one that arrives later for the next."""
+        """A context in which no fault can stop a step between two tables' updates.
+
+        An earlier call's fault is raised before it, and one that arrives inside waits for a later
+        call.
+        """
         if len(self.tables) == 1:  # as its one update does
             return contextlib.nullcontext()
         for device in {table.device for table in self.tables.values()}:

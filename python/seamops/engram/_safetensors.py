@@ -55,7 +55,8 @@ def own_parts(
 def _expect_table(key: Keys, shapes: list[list[int]], num_rows: int, padded: bool) -> None:
     is_table = all(len(shape) == 2 and shape[1] == shapes[0][1] for shape in shapes)
     total = sum(shape[0] for shape in shapes) if is_table else -1
-    # Other rows to spare are more likely a larger table's, such as another layer's.
+    # Spare rows are padding if they round the size up to a multiple of a power of two. Any others
+    # more likely mean a larger table, such as another layer's.
     is_rounded_up = total - num_rows < total & -total
     if total != num_rows and not (total > num_rows and (padded or is_rounded_up)):
         advice = "; if the last ones are padding, pass padded=True" if total > num_rows else ""

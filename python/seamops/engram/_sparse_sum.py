@@ -1,8 +1,9 @@
-"""Sums sparse gradients in memory that follows their distinct ids, with no host sync.
+"""Sums sparse gradients with no host sync, in memory proportional to their distinct ids.
 
 Two parts are merged when they are of similar size, so that a row is copied only a logarithmic
-number of times. On a GPU the number of distinct ids reaches the host late, and at no fixed time.
-It therefore only frees padding, and never decides what is merged, which would change the rounding.
+number of times. On a GPU the number of distinct ids reaches the host late, and at no fixed time. It
+is therefore used only to free padding. If it decided what is merged, the rounding would differ from
+run to run.
 """
 
 from dataclasses import dataclass, field
@@ -26,7 +27,7 @@ class Part:
     rows: Tensor
     ids: Tensor
     count: Tensor | None  # of the distinct ids, until it is read
-    bound: int  # on that count, from what the host knows in every run alike
+    bound: int  # an upper bound on that count, which does not depend on timing
     # Counts on their way, oldest first, each with the number of rows that were merged in since.
     pending: list[tuple[Readback, int]] = field(default_factory=list)
 

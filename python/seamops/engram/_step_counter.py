@@ -1,4 +1,7 @@
-"""Counts a table's steps on its device once one is captured, since a replay runs no Python."""
+"""Counts a table's optimiser steps.
+
+Once a step is captured in a CUDA graph the count is kept on the GPU, since a replay runs no Python.
+"""
 
 import torch
 from torch import Tensor

@@ -57,6 +57,10 @@ def activation_of(module: Any) -> str | None:
 
 
 def take_over(program: Program, path: str) -> str | None:
+    """The name of the activation module at `path`, or None if an operator may not replace it.
+
+    The program is guarded on the answer.
+    """
     call = program.call(activation_of, path)
     name = program.evaluate(call)
     program.guard(f"{call} == {name!r}")
@@ -76,7 +80,8 @@ def _operands(program: Program, found: Match) -> tuple[list[str], dict[str, str]
     else:
         name = "silu" if found.get("SILU") or found.get("ALPHA") else "sigmoid"
     gate, up = found["GATE"], found.get("UP")
-    # Alone, the others are one kernel already. A gate for each head would be spread out first.
+    # With no up, every activation but relu2 is one kernel already. A gate with one value for each
+    # head is left too, since it would first have to be expanded.
     is_lone = up is None and name != "relu2"
     if name in (None, "sqrt_softplus") or is_lone or match(program, "X.unsqueeze(-1)", gate):
         return None
@@ -97,7 +102,11 @@ def _operands(program: Program, found: Match) -> tuple[list[str], dict[str, str]
 def _fuse_with_projection(
     program: Program, name: str, found: Match, inputs: list[str], options: dict[str, str]
 ) -> bool:
-    """Where children make the gate and the up and take the result, and nothing else uses those."""
+    """Joins the activation with the MLP's last projection, as `_consuming.py` describes.
+
+    It applies, and returns True, if child modules make the gate and the up and take the result, and
+    nothing else uses those three.
+    """
     linears = [made["LINEAR"] for x in inputs if (made := match(program, "own(LINEAR)(X)", x))]
     last = next(find(program, "own(LINEAR)(X)", given=Match({"X": name})), None)
     statement = program.definer(name)
@@ -130,7 +139,10 @@ def fuse(program: Program) -> None:
 
 
 def _fuse_for_experts(program: Program) -> None:
-    """The whole of `_apply_gate`. In the place of a Step it is given more of the options."""
+    """Replaces the whole of the experts' `_apply_gate` by one call.
+
+    In the `STEP` parameter, its caller passes further options for `gated_activation`.
+    """
     (result, *others), packed = program.returned(), program.parameters[0]
     found = None if others else match(program, _FORMULA, result, where=_is_activation)
     operands = found and _operands(program, found)

@@ -1,4 +1,7 @@
-"""transformers' caches as the prologue's pages, where their own `update` would only copy."""
+"""Views transformers' caches as paged ones, so that the prologue can write into them.
+
+That is done only where a cache's own `update` would do nothing but copy K and V.
+"""
 
 import inspect
 from collections.abc import Callable

@@ -71,7 +71,11 @@ _gates: dict[Any, Method] = {}
 
 
 def _gate_of(experts: Any) -> Method | None:
-    """By function, since adapters give experts a new class for each call."""
+    """The experts' `_apply_gate`, rewritten.
+
+    It is cached by function and not by class, since adapters give experts a new class for each
+    call.
+    """
     function = type(experts)._apply_gate
     if function not in _gates and not torch.compiler.is_compiling():
         _gates[function] = Method(type(experts), _activations.EXPERTS_GATE)
@@ -102,7 +106,7 @@ def _activate(experts: Any, rows: Tensor, row_expert: Tensor | None) -> Tensor:
 
 
 def _add_bias(experts: Any, combined: Tensor, expert_ids: Tensor, scores: Tensor) -> Tensor:
-    """A token's share of the last biases is its scores times their table, and needs no rows."""
+    """Adds the down projection's biases after the combine, as `scores @ biases` for each token."""
     if not experts.has_bias:
         return combined
     # The last column takes the choices of other ranks' experts.
@@ -190,8 +194,10 @@ def _obstacle(experts: Any) -> str | None:
 
 
 def choose(model: nn.Module) -> dict[str, Account]:
-    """All or none, since the choice is a setting of the config. A config that another model shares
-    is copied first."""
+    """Sets the experts' implementation to seamops, for all of the model's experts or for none.
+
+    The choice is a setting of the config, so a config that another model shares is copied first.
+    """
     experts: dict[str, Any] = {n: each for n, each in model.named_modules() if is_experts(each)}
     if obstacle := next(filter(None, map(_obstacle, experts.values())), None):
         return dict.fromkeys(experts, warning(obstacle))
@@ -221,7 +227,10 @@ def unchoose(model: nn.Module) -> None:
 
 
 def _is_shared(model: nn.Module, configs: list[Any]) -> bool:
-    """Otherwise the config stays the object that the caller may hold, and go on changing."""
+    """Whether a module outside `model` uses one of these configs.
+
+    Only then are they copied, since the caller may hold a config and go on changing it.
+    """
     own, wanted = set(map(id, model.modules())), set(map(id, configs))
     gc.collect()
     return any(

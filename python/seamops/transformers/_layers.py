@@ -82,7 +82,11 @@ def _note(program: Program, term: Match) -> None:
 
 
 def _pass_step_on(program: Program) -> None:
-    """To attention. In its place, an MLP that merges its projections learns of a cache."""
+    """Passes the Step on to the layer's attention.
+
+    An MLP that merges its projections is given True under the same keyword if the call has a cache,
+    and otherwise None.
+    """
     cache = _projections.cache_parameter(program)
     for node in (node for each in program.statements for node in each.nodes):
         for call in ast.walk(node):

@@ -121,7 +121,10 @@ def look_up(module: Any, history: Tensor, tokens: Tensor, seq_idx: Tensor | None
 
 
 def _offsets_of(seq_idx: Tensor) -> Tensor:
-    """Counting the sequences would take a host sync, so each token has one, and most are empty."""
+    """The offsets of the sequences that `seq_idx` marks.
+
+    Counting them would take a host sync, so there are as many as tokens, and most are empty.
+    """
     starts = functional.pad(seq_idx[:, 1:] != seq_idx[:, :-1], (1, 0), value=True)
     numbers = torch.arange(1, seq_idx.numel() + 2, device=seq_idx.device)
     return torch.searchsorted(starts.flatten().cumsum(0), numbers)

@@ -160,7 +160,10 @@ def _examine(module: Any, any_weight: bool = False) -> Norm | str:
 
 
 def take_over(program: Program, path: str) -> tuple[str, Norm] | None:
-    """If the child at `path` is a norm that a kernel may do: its `Norm`, and the name of that."""
+    """The `Norm` of the child at `path`, if another module's kernel may do that child's work.
+
+    It is returned after the name of the variable that holds it in the rewritten code.
+    """
     child = path.removeprefix("self.")
     if "norm" not in child.lower():
         return None

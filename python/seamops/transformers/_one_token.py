@@ -1,9 +1,9 @@
 """Attention for one new token, with no copy of the cache.
 
-Given a mask, PyTorch turns it into numbers in every layer. Before that, transformers repeats K and
-V for each Q head: always in 5.17, and in later releases under the compiler. Here the Q heads that
-share a KV head pass for that head's tokens, and the mask is turned once a step. The attention
-itself is still transformers' own.
+Given a boolean mask, PyTorch converts it to an additive one in every layer. Before that,
+transformers repeats K and V for each Q head: always in 5.17, and in later releases under the
+compiler. Here the Q heads that share a KV head are passed as several query tokens of that head, and
+the mask is converted once a step. The attention itself is still transformers' own.
 """
 
 import ast
@@ -24,7 +24,7 @@ _SDPA = Original(sdpa_attention, "sdpa_attention_forward")
 
 
 def fuse(program: Program) -> None:
-    """Wraps the function that the module picks, and calls with itself, Q, K, V and a mask."""
+    """Wraps the attention function that the module picks, at its call `(self, q, k, v, mask)`."""
     if not program.account.fused:
         return
     for node in (node for each in program.statements for node in each.nodes):

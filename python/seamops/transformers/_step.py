@@ -1,4 +1,9 @@
-"""What the layers of one forward pass share: RoPE's table, slots, masks, and a norm done ahead."""
+"""What the layers of one forward pass share, in a `Step` that is passed down as a keyword.
+
+It holds what each layer would otherwise compute again: RoPE's table, the cache's slots and the
+masks. It also carries a layer's first norm from the layer before, which computes that in one kernel
+with its last residual add.
+"""
 
 import ast
 import inspect
@@ -111,8 +116,11 @@ def _runs_once(layer: Any) -> bool:
 
 
 def is_called_directly(layer: Any) -> bool:
-    """Whether nothing can change its input or result, as a hook may do in place. With a gradient,
-    nothing may even see its result, since a part of that result's gradient would pass it by."""
+    """Whether nothing can change the layer's input or result, as a hook may do in place.
+
+    With gradients on, no hook may even read the result: the next layer's norm is computed in this
+    layer, so that norm's gradient would bypass the result.
+    """
     if layer._forward_pre_hooks or "forward" in layer.__dict__ or layer._compiled_call_impl:
         return False
     if torch.is_grad_enabled():

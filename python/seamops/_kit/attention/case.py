@@ -12,9 +12,11 @@ from seamops._kit.attention.reference import Arguments
 
 @dataclass(frozen=True)
 class Store:
-    """A quantised store. The first three scalings are static: one scale, `[H]`, or `[H, width]`.
+    """How Q, K or V is quantised.
 
-    fp4 takes "mx", or e4m3 scales. Under those, "tensor" and "heads" are the second level.
+    "tensor", "heads" and "channels" have static scales: one, `[H]`, or `[H, width]`. The others
+    have computed ones. fp4 takes "mx", or else has e4m3 block scales: alone with "e4m3", and under
+    a static second level with "tensor" or "heads".
     """
 
     dtype: torch.dtype
@@ -27,8 +29,8 @@ class Case:
     q_heads: int = 64
     kv_heads: int = 8
     width: int = 128
-    v_width: int | None = None  # D
-    rotary_width: int | None = None  # D; 0 for no table
+    v_width: int | None = None  # by default `width`
+    rotary_width: int | None = None  # by default `width`; 0 for no RoPE
     dtype: torch.dtype = torch.bfloat16
     table_dtype: torch.dtype = torch.float32
     weight_dtype: torch.dtype | None = None  # the input's

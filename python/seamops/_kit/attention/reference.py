@@ -15,7 +15,7 @@ def destinations(args: Arguments) -> tuple[Tensor, Tensor | None]:
 
 
 def width_in(args: Arguments, destination: Tensor) -> int:
-    """Of a head. A byte of fp4 has two elements."""
+    """A head's width in this cache or output. A byte of fp4 holds two of its elements."""
     dtype = args.get("kv_dtype") if destination.dtype == torch.uint8 else destination.dtype
     return destination.shape[-1] * (2 if dtype == torch.float4_e2m1fn_x2 else 1)
 

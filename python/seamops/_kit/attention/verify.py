@@ -1,4 +1,4 @@
-"""Runs the prologue, and holds everything that it wrote, or left, to the reference."""
+"""Runs the prologue, compares its results with the reference, and looks for stray writes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

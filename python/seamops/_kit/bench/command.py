@@ -1,4 +1,4 @@
-"""`seamops bench`. It times the families' workloads itself, and hands cases on."""
+"""`seamops bench`. Families' workloads are timed here, and cases go to `checking.py`."""
 
 import argparse
 import contextlib

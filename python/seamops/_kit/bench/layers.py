@@ -61,7 +61,7 @@ def measure(
                 raise
             failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
 
-    # Long runs of matmuls slow a card's clock, so they take turns, each first as often as any.
+    # Long runs of matmuls slow a card's clock, so the contenders take turns, in a rotating order.
     walls: dict[str, list[float]] = {name: [] for name in steps}
     order = list(steps)
     for _ in range(_ROUNDS):

@@ -113,7 +113,10 @@ def _time_gpu(calls: Sequence[Call], in_graph: bool, budget: float) -> list[floa
 
 
 def _release_cached_memory() -> None:
-    """A capture would release it anyway, and then the driver wipes it beside the timed calls."""
+    """Frees PyTorch's cached GPU memory, and waits for the driver to wipe it.
+
+    A graph capture would free it anyway, and the wiping would then slow the timed calls.
+    """
     reserved = torch.cuda.memory_reserved()
     torch.cuda.empty_cache()
     time.sleep((reserved - torch.cuda.memory_reserved()) / _WIPED_BYTES_A_SECOND)

@@ -22,7 +22,10 @@ class Target:
     peer: str | None = None
 
     def on(self, device: torch.device, cpu_share: float = 0.7) -> "Target":
-        """A CPU has a share for data out of cache, and otherwise just has to win."""
+        """The target for `device`.
+
+        On a CPU a share becomes `cpu_share`, and any other target is just to be the fastest.
+        """
         if device.type == "cuda":
             return self
         return Target(share=cpu_share if self.share is not None else None)

@@ -24,7 +24,10 @@ Weight = Literal[AnyFloat, "same"]
 
 @dataclass(frozen=True)
 class Sequences:
-    """A state by "slots" has three more of them than there are sequences."""
+    """The options that lay out the tokens and the state.
+
+    With a `state` of "slots", there are three more slots than sequences.
+    """
 
     length: int = 16
     width: int = 64

@@ -1,4 +1,4 @@
-"""What the bytes that a table's operators move are counted from."""
+"""Helpers that count the bytes which a table's operators must move."""
 
 from torch import Tensor
 

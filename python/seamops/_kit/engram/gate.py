@@ -98,7 +98,7 @@ class _Sizes:
         self._adds_hidden = args["add_hidden"]
 
     def _gate(self) -> Tensor:
-        """With how far an error in the score moves it, which at 0 is across a jump."""
+        """The gate's size, plus how far an error in the score moves it. At 0 the gate jumps."""
         error = 3 * FP32_ULP * self._terms + 2.0**-90
         low, gate, high = (gate_of(self._score + by, self._least) for by in (-error, 0, error))
         size = (gate * (2 + self._root) + (high - low) / (4 * FP32_ULP)).nan_to_num() + 2.0**-103

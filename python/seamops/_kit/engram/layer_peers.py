@@ -1,4 +1,4 @@
-"""The layer in plain PyTorch, as seamops 0.1 had it and as a model's author would write it."""
+"""The Engram layer in plain PyTorch, as a model's author would write it, for the benchmark."""
 
 from collections.abc import Callable
 from typing import Any

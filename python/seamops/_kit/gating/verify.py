@@ -41,7 +41,11 @@ def expect_gradients(args: Arguments, grads: dict[str, Tensor]) -> dict[str, Exp
 
 
 def _sizes_of_scores(logits: Tensor, scoring: str) -> Tensor:
-    """What their errors are a few ulps of. In a softmax, a difference is rounded before its exp."""
+    """For each score, the magnitude that its error is a few ulps of.
+
+    A softmax rounds a logit's distance from the largest before its exp, so the error grows with
+    that distance.
+    """
     scores = reference.score(logits, scoring)
     if scoring != "softmax" or not logits.numel():
         return 2 * scores + _LEAST_SIZE

@@ -113,7 +113,7 @@ def _judge_backward(before: Arguments, after: Arguments) -> None:
 
 
 def _batch(args: Arguments, pick: Pick) -> Arguments:
-    """What has no dimensions is of the whole batch."""
+    """Scalars, such as the count and a reduced loss's gradient, stay those of the whole batch."""
     require(args.get("loss") is None or args["loss"].dim() > 0, "a reduction is across rows")
     names = "logits", "target", "loss", "stats", "grad", "grad_logits"
     by_row = [name for name in names if args.get(name) is not None and args[name].dim() > 0]

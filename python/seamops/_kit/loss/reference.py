@@ -17,7 +17,7 @@ _LOWEST = torch.finfo(torch.float32).min
 
 
 def transformed(logits: Tensor, logit_scale: float = 1.0, softcap: float | None = None) -> Tensor:
-    """z. The op takes a `softcap` of -1 for none."""
+    """The scaled and capped logits, called z here. The op takes a `softcap` of -1 for none."""
     z = logit_scale * logits
     return z if softcap is None or softcap == -1 else softcap * (z / softcap).tanh()
 

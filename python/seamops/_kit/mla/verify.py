@@ -1,4 +1,4 @@
-"""Holds what latent attention's prologue wrote, or left, to the reference."""
+"""Compares the MLA prologue's results with the reference, and looks for stray writes."""
 
 import torch
 from torch import Tensor

@@ -14,7 +14,8 @@ from seamops._kit.operators import Arguments, Operator
 
 _GUARD_BYTES = 4096
 _CHUNK_BYTES = 2**28
-# What a byte holds that no input covers. The first is a NaN; the second, unlike -1, is no index.
+# The fill of every byte that no input covers, so that a stray read shows. As a float, 0xFF bytes
+# are a NaN. As an index they would be -1, which is valid, so other dtypes get 0xA5.
 _FLOAT_POISON, _OTHER_POISON = 0xFF, 0xA5
 
 

@@ -1,4 +1,4 @@
-"""A worker, as its caller sees it."""
+"""A node is a worker process on a local device or over ssh. This starts one, and talks to it."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Takes cases through one node or two."""
+"""Runs cases on one worker, or on two to compare them, and shrinks and saves those that fail."""
 
 import contextlib
 import dataclasses

@@ -1,7 +1,12 @@
-"""Optimisers' state by the names of their parameters and tables, never by taking a step.
+"""Saves and loads optimisers' state by the names of their members: parameters and tables.
 
-A saved optimiser has "state" and "groups" by member, the "options" of each group, the "kinds" of
-`torch.optim` that it derives from, and the "rest" of its state dict.
+A load never steps an optimiser to create its state. A saved optimiser is a dict of:
+
+- "state": each member's state.
+- "groups": the label of each member's parameter group.
+- "options": each group's options, by its label.
+- "kinds": the classes of `torch.optim` that it derives from.
+- "rest": whatever else its state dict has.
 """
 
 import functools
@@ -25,7 +30,10 @@ _SWITCHES = {"foreach", "fused", "capturable", "differentiable", "maximize"}
 
 
 def separated(optimizers: Any, caller: str) -> list[Any]:
-    """With a `seamops.optim.Combined`, even in accelerate's wrapper, replaced by its own."""
+    """The optimisers as a list, with each `seamops.optim.Combined` replaced by those inside it.
+
+    A `Combined` is found even in accelerate's wrapper.
+    """
     optimizers = [optimizers] if hasattr(optimizers, "param_groups") else list(optimizers)
     for place, each in enumerate(optimizers):
         if not hasattr(each, "param_groups"):
@@ -77,7 +85,7 @@ class NamedOptimizer:
 
     @property
     def kinds(self) -> list[str]:
-        """None for a class of someone else's that derives from `Optimizer` alone."""
+        """The names of the `torch.optim` classes that it derives from, but for `Optimizer`."""
         return [
             kind.__name__
             for kind in type(self.optimizer).__mro__

@@ -1,4 +1,4 @@
-"""Steps that all ranks take together, so that an error on one is an error on each."""
+"""Steps that all ranks take together, so that an error on any rank is raised on all of them."""
 
 import pickle
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The live tensors that a load overwrites, all of which are checked before the first is."""
+"""The live tensors that a load overwrites. All are checked before any is written."""
 
 from typing import Any
 

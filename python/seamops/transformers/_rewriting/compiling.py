@@ -65,7 +65,10 @@ def _parameters(arguments: ast.arguments) -> str:
 
 
 def _statements(program: Program) -> Iterator[ast.stmt]:
-    """Each value is let go after its last use, since it no longer shares a variable."""
+    """The function's body, with a `del` after each value's last use.
+
+    The stock code frees a value by reusing its variable, but here each value has its own.
+    """
     program.remove_fused()
     last_use = {
         name: statement

@@ -1,4 +1,4 @@
-"""A stock method with its rewritten forms, each of which is guarded on what it assumed."""
+"""A stock method and its forms, which are rewritten copies, each guarded on what it assumed."""
 
 import itertools
 from collections.abc import Callable

@@ -130,7 +130,7 @@ def _is_undisturbed(program: Program, found: Match) -> bool:
         each not in inside and each.writes_in_place() for each in program.statements[first:last]
     ):
         return False
-    # A write in place can go only if nothing else could see it.
+    # A write in place may be fused away only if nothing outside the formula could see it.
     changed = [each.mutated for each in inside if each.mutated]
     return all(
         name in found.inside

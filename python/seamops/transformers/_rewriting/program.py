@@ -57,7 +57,8 @@ class Program:
     perhaps_unbound: set[str] = field(default_factory=set)
     is_edited: bool = False
     guards: list[str] = field(default_factory=list)
-    preconditions: dict[str, Account] = field(default_factory=dict)  # for when one fails
+    # Conditions on each call. If one fails, the stock code runs and its Account says why.
+    preconditions: dict[str, Account] = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)
     known: dict[str, Any] = field(default_factory=dict)  # what the guards bind, for this module
     account: Account = field(default_factory=Account)
