@@ -107,9 +107,11 @@ def main() -> None:
     options = parser.parse_args()
     training, held_out = read_text(options.text)
     if "RANK" in os.environ:
-        if options.device == "cuda":
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group("nccl" if options.device == "cuda" else "gloo")
+        cards = torch.cuda.device_count() if options.device == "cuda" else 0
+        if cards:
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % cards)
+        has_own_card = cards >= int(os.environ["LOCAL_WORLD_SIZE"])
+        dist.init_process_group("nccl" if has_own_card else "gloo")
 
     windows = held_out.unfold(0, LENGTH + 1, LENGTH)[:1024].to(options.device, torch.long)
     for name in ("plain", "engram"):

@@ -215,11 +215,12 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Clips dense and table gradients together, and returns their 2-norm over all ranks.
 
-    The dense gradients are the same on every rank, as under DDP, or DTensors, as under FSDP2.
+    The dense gradients are the same on every rank, as under DDP, or DTensors, as under FSDP2. A
+    parameter or table that is listed twice, as a shared one may be, counts once.
     """
     dense = [
         p.grad
-        for p in ([parameters] if isinstance(parameters, Tensor) else parameters)
+        for p in ([parameters] if isinstance(parameters, Tensor) else dict.fromkeys(parameters))
         if p.grad is not None
     ]
     squares: list[Tensor] = []
@@ -230,7 +231,7 @@ def clip_grad_norm_(
         squares.append(
             (norm.full_tensor() if hasattr(norm, "full_tensor") else norm).square().float()
         )
-    tables = [tables] if isinstance(tables, EngramTable) else list(tables)
+    tables = [tables] if isinstance(tables, EngramTable) else list(dict.fromkeys(tables))
     for table in tables:
         whole = table._gradients.summed()
         square = torch.zeros((), device=table.device) if whole is None else whole.squared_norm()

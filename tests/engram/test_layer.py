@@ -1,5 +1,6 @@
 """`EngramLayer` and the hash's constants, against results recorded from DeepSeek's public demo."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -59,3 +60,9 @@ def test_another_hash_layout_is_refused():
     )
     with refused("hash_layout differs"):
         other.load_state_dict(saved.state_dict())
+
+
+def test_hash_parameters_take_numpys_integers():
+    plain = hash_parameters([1], 3, 2, 100, 256)
+    for base_size in (np.int64(100), np.array([100, 100])):
+        assert_close(hash_parameters([1], 3, 2, base_size, 256), plain)

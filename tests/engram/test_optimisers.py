@@ -194,6 +194,13 @@ def test_combined_optimisers_are_checkpointed_as_their_parts(tmp_path):
         combined.load_state_dict(parts[0].state_dict())
 
 
+def test_what_is_listed_twice_is_clipped_once():
+    table, weight = seamops.EngramTable(4, 9), torch.zeros(16, requires_grad=True)
+    (table(torch.tensor([1])).sum() + weight.sum()).backward()
+    norms = [seamops.optim.clip_grad_norm_([weight] * n, [table] * n, 1.0).item() for n in (2, 1)]
+    assert norms == pytest.approx([5, 1])
+
+
 def test_combined_refuses_a_table_that_its_clipping_would_miss():
     dense, sparse = optimisers_of(Model())
     with refused("a table's optimiser inside a Combined"):

@@ -3,8 +3,9 @@
 import importlib
 import itertools
 import math
+import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,8 @@ def hash_parameters(
     The sizes are the successive primes not yet used, from `base_size` up, which may be given for
     each order. So a layer's sizes depend on the layers before it.
     """
-    bases = [base_size] * (max_order - 1) if isinstance(base_size, int) else list(base_size)
+    given = base_size if isinstance(base_size, Iterable) else [base_size] * (max_order - 1)
+    bases = list(map(operator.index, given))
     for name, value, least in (
         ("max_order", max_order, 2),
         ("heads", heads, 1),

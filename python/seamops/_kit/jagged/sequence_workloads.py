@@ -140,7 +140,7 @@ def _selection(case: Case, device: torch.device, seed: int) -> Inputs:
 def _bags(case: Case, device: torch.device, seed: int) -> Inputs:
     """No id comes twice, so that no cache helps."""
     (offsets,) = case.offsets(device)
-    rows = _TABLE_BYTES // (case.width * case.dtype.itemsize)
+    rows = max(_TABLE_BYTES // (case.width * case.dtype.itemsize), int(offsets[-1]))
     generator = torch.Generator(device).manual_seed(seed)
     ids = torch.randperm(rows, generator=generator, device=device)[: int(offsets[-1])].clone()
     table = torch.empty(rows, case.width, dtype=case.dtype, device=device)
