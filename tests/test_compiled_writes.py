@@ -54,6 +54,13 @@ def test_inductor_writes_a_layer_in_place(device, dynamic, second_version):
         assert largest_allocation(call) < BLOCKS * 4 * HEADS * WIDTH * 4
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor_writes_a_view_in_another_dtype_in_place(device, dynamic):
+    compiled = torch.compile(write_layer, fullgraph=True, dynamic=dynamic)
+    call = check_each_layer(compiled, device, torch.uint8, torch.ones(1, device=device))
+    assert largest_allocation(call) < BLOCKS * 4 * HEADS * WIDTH
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_slice_of_an_input_with_an_offset(device, backend):
     rows, table = torch.ones(1, 4, device=device), torch.tensor([[0]], device=device)

@@ -7,6 +7,7 @@ call that writes into a view becomes a call of `_<name>_into_views`, which is gi
 rebuilds the views itself, from offsets relative to them.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ import torch
 from torch import Tensor
 
 from seamops._library import declared_arguments, ops, registrations
+
+_BASES = "_seamops_bases"  # on a trace's mode: the base of each storage that has a dtype view
 
 
 class ViewWriter:
@@ -46,6 +49,7 @@ class ViewWriter:
             from torch._subclasses.functional_tensor import FunctionalTensorMode
 
             self._is_prepared = True
+            _follow_dtype_views(FunctionalTensorMode)
             torch.library.register_torch_dispatch(
                 self._op, FunctionalTensorMode, self._functionalise, lib=registrations
             )
@@ -54,12 +58,13 @@ class ViewWriter:
         fields = self._fields
         args = (*args, *(field.default_value for field in fields[len(args) :]))
         outputs = [arg for field, arg in zip(fields, args, strict=True) if field.is_write]
+        base_of = functools.partial(_base_of, mode)
         # An exported program names only public ops. Export writes into copies, which is right.
-        if torch.compiler.is_exporting() or all(_base_of(out) is out for out in outputs):
+        if torch.compiler.is_exporting() or all(base_of(out) is out for out in outputs):
             return mode.__torch_dispatch__(op, types, args, kwargs)
 
         self._trace(*args)
-        bases = {id(base): base for base in map(_base_of, outputs) if base is not None}
+        bases = {id(base): base for base in map(base_of, outputs) if base is not None}
         described: list[Any] = []
         for field, arg in zip(fields, args, strict=True):
             if not field.is_write:
@@ -67,7 +72,7 @@ class ViewWriter:
             elif arg is None:
                 described += None, None
             else:
-                base = _base_of(arg)
+                base = base_of(arg)
                 offset = _byte_offset(arg) - _byte_offset(base)
                 view = [list(bases).index(id(base)), offset, *arg.shape, *arg.stride()]
                 described += view, arg.dtype
@@ -81,11 +86,31 @@ class ViewWriter:
         )
 
 
-def _base_of(view: Any) -> Any:
+@functools.cache
+def _follow_dtype_views(mode_class: type) -> None:
+    """A view in another dtype has no `_base`, so each trace keeps a note of those that it makes.
+
+    Such a view would otherwise be written through a copy, which Inductor 2.11 puts back wrongly.
+    """
+
+    def note(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if (storage := _storage_of(args[0])) is not None:
+            base = _base_of(mode, args[0])
+            vars(mode).setdefault(_BASES, {})[storage] = base
+        return mode.__torch_dispatch__(op, types, args, kwargs)
+
+    torch.library.register_torch_dispatch(torch.ops.aten.view.dtype, mode_class, note)
+
+
+def _storage_of(traced: Any) -> Any:
+    return traced.elem.untyped_storage() if hasattr(traced, "from_functional") else None
+
+
+def _base_of(mode: Any, view: Any) -> Any:
     base = getattr(
         view, "_inference_mode_base" if torch.is_inference_mode_enabled() else "_base", None
     )
-    return view if base is None else base
+    return vars(mode).get(_BASES, {}).get(_storage_of(view), view if base is None else base)
 
 
 def _byte_offset(tensor: Tensor) -> Any:

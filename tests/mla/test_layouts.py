@@ -115,7 +115,7 @@ def test_the_bytes_are_vllm_s(layout, dtype, with_q):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize(
     ("layout", "made"),
     [
