@@ -1,6 +1,8 @@
 """The tables that figures.py puts into the manual. Each public function here gives one's lines."""
 
 import json
+import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -88,18 +90,72 @@ def host_time() -> Lines:
             yield _line(row["name"], format_us(row["host_us"]), f"{ratio:.1f}")
 
 
+def cpu() -> Lines:
+    yield from _head("workload", "seamops, ms", "eager, ms", "lead")
+    for row in rows_of("cpu"):
+        ours, eager = (row["us"][name] / 1000 for name in ("seamops", "eager"))
+        lead = _verdict(row["us"], row["spread_us"])
+        yield _line(
+            f"{row['family']}: {row['name']}",
+            f"{ours:.1f} ({row['share']:.0%})",
+            f"{eager:.1f}",
+            lead,
+        )
+
+
+def swept() -> dict[str, dict[str, dict[int, float]]]:
+    """The share in each plot, on each of its lines, at each size."""
+    plots: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
+    for point in records("sweep")[0]["points"]:
+        plots[point["plot"]][point["line"]][point["place"]] = point["share"]
+    return plots
+
+
+def slow_shapes() -> Lines:
+    yield from _head("plot", "operator", "median share", "slow sizes", left=(0, 1, 3))
+    for plot, lines in swept().items():
+        if plot.endswith(("tokens", "ids")):  # most of these calls are too small to fill a card
+            continue
+        for line, shares in lines.items():
+            usual = statistics.median(shares.values())
+            slow = [
+                f"{size} ({share:.0%})" for size, share in shares.items() if share < usual - 0.1
+            ]
+            if slow:
+                yield _line(plot, line, f"{usual:.0%}", ", ".join(slow))
+
+
+def scaling() -> Lines:
+    pairs = records("sweep")[0]["scaling"]
+    time, memory = (
+        max((large[key] / small[key], name) for name, (small, large) in pairs.items() if small[key])
+        for key in ("us", "peak_bytes")
+    )
+    yield (
+        f"At ten times the work, none of {len(pairs)} workloads took more than {time[0]:.1f} times "
+        f"the time ({time[1]}), or {memory[0]:.1f} times the memory."
+    )
+
+
+def awkward() -> Lines:
+    yield from _head("input", "µs", "the ordinary one, µs")
+    for name, times in records("sweep")[0]["awkward"].items():
+        yield _line(name, format_us(times["us"]), format_us(times["ordinary_us"]))
+
+
 def _layer_rows() -> dict[str, dict[str, Any]]:
     return {row["name"]: row["figures"] for each in records("layers") for row in each["layers"]}
 
 
 def layers() -> Lines:
-    yield from _head("layer", "run by", "wall", "seams", "launches", "peak, MiB", left=(0, 1))
+    yield from _head(
+        "layer", "run by", "wall", "its spread", "seams", "launches", "peak, MiB", left=(0, 1)
+    )
     order = ["stock", "compile", "liger", "seamops", "seamops, merged", "seamops, compiled"]
     for name, figures in _layer_rows().items():
         for place, contender in enumerate(sorted(figures, key=order.index)):
-            own = [
-                figures[contender][key] for key in ("wall_us", "seams_us", "launches", "peak_mib")
-            ]
+            keys = "wall_us", "wall_spread_us", "seams_us", "launches", "peak_mib"
+            own = [figures[contender][key] for key in keys]
             cells = ("" if value is None else f"{value:.0f}" for value in own)
             yield _line(f"**{name}**" * (place == 0), _NAMES.get(contender, contender), *cells)
 

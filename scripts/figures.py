@@ -8,7 +8,6 @@ is a function in figure_tables.py. A chart notes the results that it was drawn f
 
 import hashlib
 import re
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -28,6 +27,8 @@ CHARTED = {
     "training 32/8": "attention prologue, for training",
     "backward 32/8": "attention prologue, backward",
     "128 heads in place, bf16 T=8192": "latent attention's prologue",
+    "combine H=7168 K=8 T=4096": "MoE combine",
+    "cross_entropy V=151936 T=4096": "the loss, with its gradient",
     "to jagged, B=1024 L=1024 D=256": "dense to jagged",
     "bag, B=32768 L=32 H=256": "embedding bag",
     "engram_gate 4 x 4096 T=2560": "Engram's gate",
@@ -41,7 +42,7 @@ COLOURS = {
 
 
 def speed() -> Figure:
-    figure = Figure((7.5, 6), layout="constrained")
+    figure = Figure((7.5, 7), layout="constrained")
     axes, rows = figure.subplots(), {row["name"]: row for row in rows_of("gpu")}
     for place, workload in enumerate(CHARTED):
         us = rows[workload]["us"]
@@ -64,15 +65,13 @@ def speed() -> Figure:
 
 
 def sweep() -> Figure:
-    plots: dict[str, dict[str, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
-    for point in records("sweep")[0]["points"]:
-        plots[point["plot"]][point["line"]].append((point["place"], 100 * point["share"]))
+    plots = figure_tables.swept()
     rows = -(-len(plots) // 3)
     figure = Figure((10, 2.4 * rows), layout="constrained")
     for place, (title, lines) in enumerate(plots.items(), 1):
         axes = figure.add_subplot(rows, 3, place, title=title, xscale="log", ylim=(0, 110))
-        for name, points in lines.items():
-            axes.plot(*zip(*points, strict=True), marker=".", label=name)
+        for name, shares in lines.items():
+            axes.plot([*shares], [100 * share for share in shares.values()], marker=".", label=name)
         axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")
         axes.legend(frameon=False, fontsize=7)
     figure.supylabel("share of the floor, %")
@@ -84,11 +83,6 @@ CHARTS: dict[Path, tuple[Callable[[], Figure], str]] = {
     ROOT / "docs/speed.svg": (speed, "gpu"),
     ROOT / "docs/sweep.svg": (sweep, "sweep"),
 }
-
-
-def charts() -> dict[Path, tuple[Callable[[], Figure], str]]:
-    """Those whose results are stored."""
-    return {path: chart for path, chart in CHARTS.items() if records(chart[1])}
 
 
 def source_of(results: str) -> str:
@@ -111,7 +105,7 @@ def main() -> None:
     for page, text in pages().items():
         page.write_text(text, "utf-8")
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        for path, (draw, results) in charts().items():
+        for path, (draw, results) in CHARTS.items():
             draw().savefig(path, metadata={"Date": None, "Source": source_of(results)})
 
 

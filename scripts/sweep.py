@@ -266,7 +266,11 @@ def awkward_mixtures() -> Iterator[Pair]:
         "the whole table on row 0": distinct * 0,
         "the whole table on 512 rows": distinct % 512,
     }.items():
-        yield f"combine backward, {name}", partial(backward, table), partial(backward, distinct)
+        yield (
+            f"combine backward, {name}, beside no shared row",
+            partial(backward, table),
+            partial(backward, distinct),
+        )
 
     x, routing = normal(4096, 4096).T, seamops.moe_route(integers(64, 4096, 2), 64)
 
@@ -284,7 +288,7 @@ def awkward_indices() -> Iterator[Pair]:
     every = torch.arange(batch + 1, device=GPU)
     for gap in (64, 8192):
         yield (
-            f"to jagged, one sequence in {gap} has a row",
+            f"to jagged, one sequence in {gap} has a row, beside each having one",
             partial(pack, every // gap, batch // gap),
             partial(pack, every, batch),
         )

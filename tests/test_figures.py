@@ -23,14 +23,16 @@ def test_the_tables_are_current(figures):
 
 
 def test_the_charts_are_current(figures):
-    for path, (_, results) in figures.charts().items():
+    for path, (_, results) in figures.CHARTS.items():
         assert figures.source_of(results) in path.read_text("utf-8"), path.name
 
 
 def test_the_results_are_of_finished_runs_on_one_card(figures):
     records = [record for name in ("gpu", "layers", "sweep") for record in figures.records(name)]
     assert not any("problem" in record for record in records)
-    assert len({record["device"] for record in records}) == 1
+    (card,) = {record["device"] for record in records}
+    engines = [engine for record in figures.records("vllm") for engine in record["engines"]]
+    assert {engine["setting"].split(",")[0] for engine in engines} == {card}
 
 
 @pytest.mark.parametrize(
