@@ -111,6 +111,7 @@ def gradients(model: Any, batch: Tensor) -> Tensor:
 def fine_tune(stock: Any, batch: Tensor, steps: int) -> None:
     models = {"stock": stock.train(), "seamops": copy.deepcopy(stock)}
     seamops.transformers.accelerate(models["seamops"], fused_loss=True)
+    print("For fine-tuning, seamops also has its option fused_loss=True.")
     optimisers = {
         name: torch.optim.AdamW(model.parameters(), lr=2e-5, fused=True)
         for name, model in models.items()

@@ -53,7 +53,11 @@ def test_every_sample_is_of_a_kind_that_is_tested():
 
 
 @for_each_sample("python")
-def test_python(code, tmp_path):
+def test_python(code, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.AutoModelForCausalLM.from_pretrained",
+        lambda _: tiny_models.build("llama", "cpu"),
+    )
     if "fbgemm" in code:  # which cannot be undone
         run_python("-c", f"import seamops\n{code}")
     elif code.startswith("# "):  # a plugin
@@ -98,7 +102,7 @@ def test_command(words, device, tmp_path):
     words = [re.sub(r"^ssh://.*", "cpu", word) for word in words]
     if words[0] in ("check", "bench"):
         words += ["--device", device.type]
-        if not {"spec.yaml", "calls.jsonl"} & set(words):
+        if not {"spec.yaml", "calls.jsonl", "--only"} & set(words):
             words += ["--only", "route" if words[0] == "bench" else "moe_route"]
     assert cli.main(words) == 0
 

@@ -6,6 +6,7 @@ modes are given this op instead. A plain eager call runs the same Python with no
 
 import importlib
 from collections.abc import Callable, Collection, Sequence
+from numbers import Integral
 from operator import itemgetter
 from typing import Any
 
@@ -151,11 +152,26 @@ class Functional:
             return self.op(*args)
 
     def _compute(self, args: tuple[Any, ...]) -> Any:
-        results = self._allocate(*args)
+        try:
+            results = self._allocate(*args)
+        except (AttributeError, TypeError):
+            self._refuse_wrong_types(args)
+            raise
         fields = args[: self._input_count] + results + args[self._later]
         if not self._fill_directly(fields):
             self.into.dispatch(fields)
         return results[0] if self._is_single else results
+
+    def _refuse_wrong_types(self, args: tuple[Any, ...]) -> None:
+        """The dispatcher would, but the results are allocated before it sees the call."""
+        for field, arg in zip(self.op._schema.arguments, args, strict=True):
+            for name, types in (("Tensor", Tensor), ("int", Integral)):
+                is_given = str(field.type) == name or (
+                    str(field.type) == f"Optional[{name}]" and arg is not None
+                )
+                if is_given and not isinstance(arg, types):
+                    problem = f"{field.name} has type {type(arg).__name__}, expected {name}"
+                    raise RuntimeError(f"{self.into.name}: {problem}") from None
 
     def _trace(self, *args: Any) -> Any:
         self.into.trace(*args[: self._input_count])

@@ -48,6 +48,8 @@ def test_logits_gradients_and_tokens(device, architecture):
             assert count(calls) == sum(m.fused.get(entry, 0) for m in modules if m.kind == kind)
         # Some architectures scale Q by position, from 16,384 on.
         far = torch.arange(9, device=device)[None] + 70_000
+        if IS_OLD and architecture == "qwen4_exp":  # whose indexer wants them for each sequence
+            far = far.expand(3, -1)
         # A learned frequency's gradient sums terms that grow with the position, and that cancel.
         # This far out, stock fp32 has two digits of it, so only the call above can compare it.
         for name, weight in (*stock.named_parameters(), *accelerated.named_parameters()):

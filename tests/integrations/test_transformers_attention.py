@@ -150,6 +150,14 @@ def test_it_returns_what_it_replaced_each_time():
     assert_generates_alike(build("llama", "cpu"), model)
 
 
+def test_it_says_when_only_the_loss_is_fused():
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1))
+    with pytest.warns(UserWarning, match="GPT2LMHeadModel's layers, and fused only its loss"):
+        assert seamops.transformers.accelerate(model) == []
+    with pytest.raises(RuntimeError, match="model has type str, expected a loaded model"):
+        seamops.transformers.accelerate("gpt2")
+
+
 def test_an_unknown_model_is_named_and_left():
     model = transformers.GPT2Model(transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1))
     types = [type(module) for module in model.modules()]

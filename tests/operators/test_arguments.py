@@ -7,6 +7,8 @@ import torch
 from operators.trials import CPU, assert_same, every_trial, on, refusal
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+import seamops
+
 META, GPU = torch.device("meta"), torch.device("cuda", 0)
 
 
@@ -171,3 +173,24 @@ def test_fake_cpu_and_gpu_tensors_do_not_mix(trial):
     with FakeTensorMode():
         both = all_on(CPU, args), all_on(GPU, args)
         assert_cpu_and_gpu_do_not_mix(trial, *both, trial.operator.on_host)
+
+
+ROWS = torch.ones(4, 128)
+TILES = seamops.Quantization(torch.float8_e4m3fn, block=(128, 128))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda: seamops.jagged_to_dense(ROWS, [0, 2, 4], 3),
+            "offsets has type int, expected Tensor",
+        ),
+        (lambda: seamops.lengths_to_offsets([1, 2]), "lengths has type list, expected Tensor"),
+        (lambda: seamops.quantize(ROWS, TILES), "block has type tuple, expected int"),
+        (lambda: seamops.moe_gate(ROWS, 2.0), "moe_gate: k has type float, expected int"),
+    ],
+)
+def test_an_argument_of_another_type_is_named(call, message):
+    with pytest.raises(RuntimeError, match=message):
+        call()

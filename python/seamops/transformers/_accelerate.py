@@ -51,6 +51,11 @@ def accelerate(
         The names of the modules that now use seamops. A warning says where something else was in
         the way, or that nothing was recognised.
     """
+    if not isinstance(model, nn.Module):
+        raise RuntimeError(
+            f"accelerate: model has type {type(model).__name__}, expected a loaded model, "
+            "such as a pipeline's `.model`"
+        )
     modules = dict(model.named_modules())
     accounts: dict[str, Account] = {}
     for kind in _kinds.KINDS:
@@ -77,6 +82,13 @@ def accelerate(
         warnings.warn(f"seamops found no loss to fuse in {type(model).__name__}", stacklevel=2)
     if not any(account.fused or account.warnings for account in accounts.values()):
         message = f"seamops does not know {type(model).__name__}, and changed nothing."
+        warnings.warn(message, stacklevel=2)
+    elif (
+        not changed
+        and _loss.loss_of(model)
+        and not any(each.warnings for each in accounts.values())
+    ):
+        message = f"seamops does not know {type(model).__name__}'s layers, and fused only its loss."
         warnings.warn(message, stacklevel=2)
     return changed
 

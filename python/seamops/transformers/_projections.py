@@ -18,8 +18,14 @@ from seamops.transformers._support import is_local, runs
 _GROUPS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
 _LINEAR_FORWARD = Original(nn.Linear, "forward")
 _MERGED = Account(fused=("merged projections",))
-_REPLACED = warning("its projections are not merged, since one is replaced, hooked or offloaded")
-_MOVED = warning("its projections were moved or copied apart; call accelerate again to merge them")
+_REPLACED = warning(
+    "its projections are not merged, since one is replaced, hooked or offloaded; "
+    "the rest is still fused"
+)
+_MOVED = warning(
+    "its projections were moved or copied apart; call accelerate again to merge them. "
+    "The rest is still fused"
+)
 
 
 def is_wanted(module: Any) -> bool:
