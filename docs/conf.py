@@ -27,6 +27,8 @@ maximum_signature_line_length = 100
 html_theme = "furo"
 html_title = project
 html_show_copyright = False
+html_static_path = ["manual.css"]
+html_css_files = ["manual.css"]
 
 breathe_projects = {project: "../build/doxygen"}
 breathe_default_project = project

@@ -69,10 +69,11 @@ def sweep() -> Figure:
     rows = -(-len(plots) // 3)
     figure = Figure((10, 2.4 * rows), layout="constrained")
     for place, (title, lines) in enumerate(plots.items(), 1):
-        axes = figure.add_subplot(rows, 3, place, title=title, xscale="log", ylim=(0, 110))
+        axes = figure.add_subplot(rows, 3, place, title=title, ylim=(0, 110))
+        axes.set_xscale("log", base=2)
         for name, shares in lines.items():
             axes.plot([*shares], [100 * share for share in shares.values()], marker=".", label=name)
-        axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")
+        axes.xaxis.set(major_formatter="{x:.0f}", minor_formatter="")
         axes.legend(frameon=False, fontsize=7)
     figure.supylabel("share of the floor, %")
     return figure

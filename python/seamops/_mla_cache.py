@@ -35,7 +35,7 @@ class MlaCache:
 
     @staticmethod
     def view(buffer: Tensor, layout: Layout, *, scale: Tensor | None = None) -> "MlaCache":
-        """Of an engine's buffer, `[blocks, block_size, a token's size]`.
+        """Cuts an engine's buffer into its parts. It is `[blocks, block_size, a token's size]`.
 
         Args:
             layout: docs/mla.md has their bytes. All but "plain" take a buffer of uint8.
