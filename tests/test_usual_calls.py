@@ -93,7 +93,7 @@ def test_dequantize(device, result, width):
     assert_same_bits({"out": usual}, {"out": wide.bfloat16()})
 
 
-@pytest.mark.parametrize("width", [1024, 2880, 5120])
+@pytest.mark.parametrize("width", [1024, 2880, 5120, 12288, 16384])
 @pytest.mark.parametrize("x_scale", [None, 1.0, 0.5])
 def test_the_norms_backward(device, x_scale, width):
     x, residual, *grads = (large_rows(device, seed, width) for seed in range(4))

@@ -39,9 +39,25 @@ class HeldRow : public HeldThreads<kSlots, kColumnSums, kFit> {
   }
 
   SEAMOPS_DEVICE auto load(const FlatRows& tensor) {
-    return expression_of(kStagedLoads > 0
-                             ? load_staged(tensor)
-                             : load_share(tensor, address_in(tensor), step_ * sizeof(T)));
+    if constexpr (Base::kStaysInStage) {
+      char* const own = next_stages();
+      const auto fetch = [&](uint32_t row, char* stage) {
+        if (!tensor || !exists(row)) return;
+        start_staging(tensor, row, stage);
+      };
+      if (is_first_turn()) {
+        fetch(row_, own + stages_[0]);
+        gpu::await_copies();
+      }
+      fetch(next_row(), own + stages_[1]);
+      return [this, &tensor, stage = own + stages_[0]](At) {
+        return gpu::unpack(load_slots<T>(static_cast<bool>(tensor), stage, kStagePitch));
+      };
+    } else {
+      return expression_of(kStagedLoads > 0
+                               ? load_staged(tensor)
+                               : load_share(tensor, address_in(tensor), step_ * sizeof(T)));
+    }
   }
 
   SEAMOPS_DEVICE auto load(const Pair<FlatRows>& pair) const {
@@ -217,22 +233,34 @@ class HeldRow : public HeldThreads<kSlots, kColumnSums, kFit> {
   // double-buffers in shared memory: it reads this row from one stage while the next is copied to
   // the other. No thread reads another's part.
   SEAMOPS_DEVICE Share load_staged(const FlatRows& tensor) {
-    char* const own = gpu::shared_memory() + loads_++ * kSlots * kStagePitch;
+    char* const own = next_stages();
     const auto is_given = static_cast<bool>(tensor);
     const Share share = layout_.is_staged && !is_first_turn()
                             ? load_slots<T>(is_given, own + stages_[0], kStagePitch)
                             : load_slots<T>(is_given, address_in(tensor), step_ * sizeof(T));
-    const uint32_t next = row_ + static_cast<uint32_t>(layout_.workers);
-    if (layout_.is_staged && is_given && next < static_cast<uint32_t>(shape_.rows)) {
-      const char* const start = tensor.start_of(next) + column_ * sizeof(T);
-#pragma unroll
-      for (int slot = 0; slot < kSlots; ++slot) {
-        if (is_own(slot))
-          gpu::start_copy<sizeof(Packed)>(own + stages_[1] + slot * kStagePitch,
-                                          start + slot * step_ * sizeof(T));
-      }
-    }
+    const uint32_t next = next_row();
+    if (layout_.is_staged && is_given && exists(next))
+      start_staging(tensor, next, own + stages_[1]);
     return share;
+  }
+
+  // What `stages_` count from, for the next tensor that the formula loads.
+  SEAMOPS_DEVICE char* next_stages() {
+    return gpu::shared_memory() + loads_++ * kSlots * kStagePitch;
+  }
+  SEAMOPS_DEVICE bool exists(uint32_t row) const {
+    return row < static_cast<uint32_t>(shape_.rows);
+  }
+  SEAMOPS_DEVICE uint32_t next_row() const { return row_ + static_cast<uint32_t>(layout_.workers); }
+
+  SEAMOPS_DEVICE void start_staging(const FlatRows& tensor, uint32_t row, char* stage) const {
+    const char* const start = tensor.start_of(row) + column_ * sizeof(T);
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      if (is_own(slot))
+        gpu::start_copy<sizeof(Packed)>(stage + slot * kStagePitch,
+                                        start + slot * step_ * sizeof(T));
+    }
   }
 
   static SEAMOPS_DEVICE auto expression_of(const Share& share) {

@@ -62,7 +62,11 @@ class HeldThreads : public RowThreads {
 
   template <class Expression>
   SEAMOPS_DEVICE auto remember(Expression expression) const {
-    return [values = expression(At{})](At) { return values; };
+    if constexpr (kStaysInStage) {
+      return expression;
+    } else {
+      return [values = expression(At{})](At) { return values; };
+    }
   }
 
   // A worker's rows are all of one group.
@@ -103,6 +107,10 @@ class HeldThreads : public RowThreads {
   }
 
  protected:
+  // The sums of so wide a row leave no registers for the row itself. It stays in shared memory,
+  // where its worker must stage it, and each pass reads it from there.
+  static constexpr bool kStaysInStage = kColumnSums > 0 && kSlots > 2 && kFit == Fit::exact;
+
   SEAMOPS_DEVICE bool is_first_turn() const { return row_ == worker_; }  // not valid with a Scan
   SEAMOPS_DEVICE int width() const { return static_cast<int>(shape_.width); }
   SEAMOPS_DEVICE bool is_own(int slot) const {

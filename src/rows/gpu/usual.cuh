@@ -151,7 +151,7 @@ template <class Plan>
 inline constexpr int kLargeUsualThreads =
     most_threads(Plan::kColumnSums > 0 ? Plan::kRegisters : 64);
 
-template <class Plan, UsualResult kResult>
+template <class Plan, UsualResult kResult, int kSlots>
 static __global__ SEAMOPS_LAUNCH_BOUNDS(kLargeUsualThreads<Plan>, 1) void large_usual_kernel(
     const SEAMOPS_GRID_CONSTANT Plan given_plan, const SEAMOPS_GRID_CONSTANT Layout given_layout) {
   Plan plan = given_plan;
@@ -159,8 +159,8 @@ static __global__ SEAMOPS_LAUNCH_BOUNDS(kLargeUsualThreads<Plan>, 1) void large_
   const UsualPins<BFloat16, kResult> pins(plan, layout);
   if (plan.shape.is_reduced) __builtin_assume(layout.warps > 1);
   constexpr Fit kFit = Plan::kColumnSums > 0 ? Fit::exact : Fit::any;
-  run_worker<HeldRow<BFloat16, Plan::kSlots, Plan::kColumnSums, Plan::kStagedLoads, kFit>>(
-      plan, layout, {});
+  run_worker<HeldRow<BFloat16, kSlots, Plan::kColumnSums, Plan::kStagedLoads, kFit>>(plan, layout,
+                                                                                     {});
 }
 
 template <class T, UsualResult kResult, class Plan>
@@ -191,17 +191,17 @@ bool try_launch_small(const Plan& plan, const runtime::Stream& stream) {
   return try_launch_small<T, plain, 1>(plan, stream);
 }
 
-template <UsualResult kResult, class Plan>
+template <UsualResult kResult, class Plan, int kSlots = Plan::kSlots>
 bool try_launch_large(const Plan& plan, void* workspace, const runtime::Stream& stream) {
   const runtime::DeviceProperties& device = runtime::properties(stream.device());
   auto layout =
-      held_layout<Plan::kSlots, kLargeUsualThreads<Plan>>(plan, workspace, device.multiprocessors);
+      held_layout<kSlots, kLargeUsualThreads<Plan>>(plan, workspace, device.multiprocessors);
   if (!layout || !is_usual<BFloat16, kResult>(plan, *layout)) return false;
-  if (Plan::kColumnSums > 0 &&
-      plan.shape.width != int64_t{layout->grid.threads} * Plan::kSlots * kVector)
+  if (Plan::kColumnSums > 0 && plan.shape.width != int64_t{layout->grid.threads} * kSlots * kVector)
     return false;
-  plan_staging<Plan::kSlots>(plan, *layout, device);
-  gpu::launch(large_usual_kernel<Plan, kResult>, layout->grid, stream, plan, *layout);
+  plan_staging<kSlots>(plan, *layout, device);
+  if (kSlots > Plan::kSlots && !layout->is_staged) return false;
+  gpu::launch(large_usual_kernel<Plan, kResult, kSlots>, layout->grid, stream, plan, *layout);
   return true;
 }
 
@@ -224,6 +224,10 @@ bool try_launch_usual(const Plan& plan, bool is_small, void* workspace,
              try_launch_large<nvfp4>(plan, workspace, stream) ||
              try_launch_large<mxfp4>(plan, workspace, stream);
     } else if constexpr (Plan::kIsBoundByInstructions) {
+      if constexpr (Plan::kHasWideKernel) {
+        if (plan.shape.width > int64_t{kLargeUsualThreads<Plan>} * Plan::kSlots * kVector)
+          return try_launch_large<plain, Plan, 2 * Plan::kSlots>(plan, workspace, stream);
+      }
       return try_launch_large<plain>(plan, workspace, stream);
     }
   }
