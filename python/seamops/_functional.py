@@ -163,7 +163,8 @@ class Functional:
         return results[0] if self._is_single else results
 
     def _refuse_wrong_types(self, args: tuple[Any, ...]) -> None:
-        """The dispatcher would, but the results are allocated before it sees the call."""
+        """Names an argument of the wrong type, which broke the allocation of the results before
+        the dispatcher could refuse it."""
         for field, arg in zip(self.op._schema.arguments, args, strict=True):
             for name, types in (("Tensor", Tensor), ("int", Integral)):
                 is_given = str(field.type) == name or (

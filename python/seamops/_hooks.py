@@ -70,11 +70,15 @@ _in_functorch = _private("_are_functorch_transforms_active") or (lambda: False)
 
 
 def is_exporting() -> bool:
-    """PyTorch 2.11's `torch.compile` takes the public function to be true, so it must call this."""
+    """`torch.compiler.is_exporting`, for code that `torch.compile` traces.
+
+    PyTorch 2.11 replaces a traced call of that function with True, even when nothing is being
+    exported. The mark below makes the compiler run this one for real, and keep its answer.
+    """
     return torch.compiler.is_exporting()
 
 
-# As `torch.compiler.assume_constant_result` does, which would import the whole compiler.
+# `torch.compiler.assume_constant_result` sets this mark too, but imports the whole compiler.
 is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
