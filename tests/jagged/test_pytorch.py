@@ -36,3 +36,15 @@ class TestCompiled:
             )
 
         assert_compiles_once(gather, check)
+
+    @pytest.mark.gpu
+    def test_the_gradient_of_a_maximum_over_later_sequences(self):
+        def later(values, offsets):
+            return seamops.jagged_reduce(values, offsets[2:], "max")
+
+        values = torch.tensor([9.0, 8, 1, 3, 2, 5, 4], device="cuda", requires_grad=True)
+        offsets = torch.tensor([0, 1, 2, 5, 7], device="cuda")
+        largest = torch.compile(later, fullgraph=True)(values, offsets)
+        largest.backward(values.new_tensor([10, 20]))
+        assert largest.tolist() == [3, 5]
+        assert values.grad.tolist() == [0, 0, 0, 10, 0, 20, 0]
