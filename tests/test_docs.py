@@ -103,7 +103,8 @@ def test_command(words, device, tmp_path):
     if words[0] in ("check", "bench"):
         words += ["--device", device.type]
         if not {"spec.yaml", "calls.jsonl", "--only"} & set(words):
-            words += ["--only", "route" if words[0] == "bench" else "moe_route"]
+            workload = "dense, decode" if "layers" in words else "route"
+            words += ["--only", workload if words[0] == "bench" else "moe_route"]
     assert cli.main(words) == 0
 
 

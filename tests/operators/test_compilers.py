@@ -103,7 +103,8 @@ class Pools:
                 whole = tensor.new_empty_strided(shape, tensor.stride())
                 pool = whole.narrow(axis, MARGIN, shape[axis] - MARGIN)
             else:
-                step = -(-trial.case.tensors[name].span // tensor.itemsize // MARGIN) * MARGIN
+                # A gap wider than any padding. PyTorch compiles again if a pool stops being dense.
+                step = (trial.case.tensors[name].span // tensor.itemsize // MARGIN + 2) * MARGIN
                 whole = tensor.new_empty_strided((4, *tensor.shape), (step, *tensor.stride()))
                 pool = whole[1:]
             fill_bytes(whole, BLANK)
