@@ -234,3 +234,8 @@ def test_dispatch_copies_any_dtype(device):
     routing = Case(4, top_k=2, experts=4).dispatch_arguments(device)["routing"]
     routing = dataclasses.replace(routing, source=routing.source.long())
     verify_dispatch({"x": torch.arange(12, device=device).view(4, 3), "routing": routing})
+
+
+def test_one_row_that_a_token_names_300_times(device):
+    rows, table = torch.full((1, 8), 0.1, device=device), torch.zeros(1, 300, device=device).int()
+    verify_combine({"rows": rows, "token_table": table}, torch.full_like(rows, 0.1))

@@ -65,9 +65,15 @@ def verify_combine(
 def check_combine(actual: dict[str, Tensor], args: Arguments, grad: Tensor | None) -> None:
     """`actual` has the result as "out", or gradients under their arguments' names."""
     table, (row_count, width) = args["token_table"], args["rows"].shape
+    t, j = (table >= 0).nonzero(as_tuple=True)
+    pairs, counts = (t * row_count + table[t, j]).unique(return_counts=True)
+    # With no scores, a token that names a row n times adds one term n times. Those roundings all go
+    # one way, so they add up as n² independent ones would.
+    if args.get("score_table") is None:
+        counts = counts.square()
     terms = {
-        "out": (table >= 0).sum(1, keepdim=True),
-        "rows": table[table >= 0].bincount(minlength=row_count)[:, None],
+        "out": counts.new_zeros(len(table)).index_add(0, pairs // row_count, counts)[:, None],
+        "rows": counts.new_zeros(row_count).index_add(0, pairs % row_count, counts)[:, None],
         "score_table": width,
         "residual": 0,
     }
