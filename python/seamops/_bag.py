@@ -62,8 +62,8 @@ class Bags(NamedTuple):
 def sequence_of_rows(offsets: Tensor, rows: int) -> Tensor:
     """For each row, the sequence that has it, or -1."""
     numbers = torch.arange(rows, device=offsets.device)
-    # The clamp makes a copy that a compiler keeps. On a GPU, Inductor 2.11 would search a view
-    # from the start of its storage.
+    # On a GPU, Inductor 2.11 searches a view from the start of its storage, so the offsets must be
+    # copied. It would remove a `clone`, but keeps this clamp, which changes no result.
     ends = torch.searchsorted(offsets.long().clamp(min=0), numbers, right=True)
     return torch.where(ends < offsets.shape[0], ends - 1, -1)
 

@@ -232,7 +232,7 @@ def test_trl(device, tmp_path):
 @pytest.mark.usefixtures("fresh_compiler")
 def test_compiled_training(device, architecture, backend):
     stock, accelerated = stock_and_accelerated(architecture, device, {"fused_loss": True})
-    # So few tokens take no grouped matmul on a GPU.
+    # On a GPU, a batch this small goes through every expert, and needs no grouped matmul.
     is_grouped = device.type == "cpu" and architecture in ("qwen3_moe", "gpt_oss")
     if is_grouped and not hasattr(torch.ops.transformers, "grouped_mm_fallback_backward"):
         pytest.skip("this transformers cannot compile its grouped matmul's backward in fp32")

@@ -103,7 +103,8 @@ class Pools:
                 whole = tensor.new_empty_strided(shape, tensor.stride())
                 pool = whole.narrow(axis, MARGIN, shape[axis] - MARGIN)
             else:
-                # A gap wider than any padding. PyTorch compiles again if a pool stops being dense.
+                # PyTorch compiles again if a pool is dense at one size and not at the next. A gap
+                # between the items, wider than any padding of theirs, keeps it from being dense.
                 step = (trial.case.tensors[name].span // tensor.itemsize // MARGIN + 2) * MARGIN
                 whole = tensor.new_empty_strided((4, *tensor.shape), (step, *tensor.stride()))
                 pool = whole[1:]

@@ -53,7 +53,7 @@ def linear_cross_entropy(
 ) -> Tensor:
     """The logits are rounded as the matmul rounds them, and the loss is in at least fp32."""
     hidden = _unless_ignored(hidden, target, options.get("ignore_index", -100))
-    # In any other shape than a matrix, `linear` may round once more, before it adds the bias.
+    # Unless its input is a matrix, `linear` may round the product before it adds the bias.
     rows = hidden.reshape(target.numel(), hidden.shape[-1])
     logits = functional.linear(rows, weight, bias).view(*target.shape, len(weight))
     wide = torch.promote_types(logits.dtype, torch.float32)
