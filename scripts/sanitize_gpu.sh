@@ -11,8 +11,8 @@ fi
 # With PyTorch's cache, an access just past a tensor would land in memory that is allocated.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 export SEAMOPS_TEST_EXAMPLES="${SEAMOPS_TEST_EXAMPLES:-25}"
-# Under the sanitizer, tensors that a Python function held are never freed, which fills the card.
-# Host backtraces are off as the likely cause. If memory still grows, run fewer tests at a time.
+# With host backtraces, the sanitizer keeps the tensors of each Python frame that it records, until
+# the card is full. To see which line of Python made a bad access, run that one test with them on.
 for tool in ${TOOLS:-memcheck racecheck}; do
   compute-sanitizer --tool "$tool" --kernel-name kns=seamops --error-exitcode 1 \
     --report-api-errors no --show-backtrace device \

@@ -9,6 +9,7 @@ import torch
 import seamops
 from seamops._kit.attention.case import Case
 from seamops._kit.attention.verify import verify
+from seamops._runtime import deferred_faults
 from support import assert_same_bits, raises_fault, runs_gpu_kernels, snapshot
 
 pytestmark = pytest.mark.kernel
@@ -90,11 +91,9 @@ def faulty(position):
 
 @pytest.mark.gpu
 def test_the_earliest_faulting_call_is_reported_once():
-    first, second = faulty(11), faulty(12)
-    verify(CASE.arguments("cuda"))  # a kernel's first launch loads it, which waits for the GPU
-    torch.cuda._sleep(1_000_000_000)  # so that both are queued before either runs
-    seamops.qkv_norm_rope_cache(**first)
-    seamops.qkv_norm_rope_cache(**second)
+    with deferred_faults():  # or the second call may raise the first's fault, and not run
+        seamops.qkv_norm_rope_cache(**faulty(11))
+        seamops.qkv_norm_rope_cache(**faulty(12))
     with pytest.raises(RuntimeError, match=r"positions\[0\] is 11"):
         seamops.synchronize()
     verify(CASE.arguments("cuda"))
